@@ -1,6 +1,9 @@
 """Element types, as a table of facts.
 
 `tf32` is a way of multiplying, not of storing: its values lie in memory as `f32`.
+
+Types of 4 and 6 bits are packed along K, and the unit that they are stored in is the byte. So their
+`bytes` is 1, their stride along K is 1, and `bytes_of(count)` is the room that `count` of them take.
 """
 
 from dataclasses import dataclass
@@ -34,11 +37,24 @@ class DType:
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8
+        """Of the unit that the type is stored in."""
+        return max(1, self.bits // 8)
+
+    def bytes_of(self, count: int) -> int:
+        return -(-count * self.bits // 8)
+
+    @property
+    def is_sub_byte(self) -> bool:
+        return self.bits < 8
+
+    @property
+    def stored_numpy(self) -> np.dtype[Any]:
+        """The type of an array that holds these values as a kernel reads them."""
+        return np.dtype(np.uint8) if self.is_sub_byte else self.numpy
 
     @property
     def is_fp8(self) -> bool:
-        return self.kind == "float" and self.bits == 8
+        return self.kind == "float" and self.bits == 8 and self.mantissa_bits > 0
 
     @property
     def has_negative_zero(self) -> bool:
@@ -77,13 +93,20 @@ E4M3 = _float("e4m3", ml_dtypes.float8_e4m3fn, has_infinity=False)
 E5M2 = _float("e5m2", ml_dtypes.float8_e5m2)
 E4M3FNUZ = _float("e4m3fnuz", ml_dtypes.float8_e4m3fnuz, has_infinity=False)
 E5M2FNUZ = _float("e5m2fnuz", ml_dtypes.float8_e5m2fnuz, has_infinity=False)
+E2M3 = _float("e2m3", ml_dtypes.float6_e2m3fn, has_infinity=False)
+E3M2 = _float("e3m2", ml_dtypes.float6_e3m2fn, has_infinity=False)
+E2M1 = _float("e2m1", ml_dtypes.float4_e2m1fn, has_infinity=False)
+E8M0 = DType("e8m0", "float", 8, np.dtype(ml_dtypes.float8_e8m0fnu), 0, 127, 2.0**127, False)  # 2^(byte - 127).
+U8 = DType("u8", "int", 8, np.dtype(np.uint8), largest=255)
 I8 = DType("i8", "int", 8, np.dtype(np.int8), largest=127)
 I32 = DType("i32", "int", 32, np.dtype(np.int32), largest=2**31 - 1)
 C64 = DType("c64", "complex", 64, np.dtype(np.complex64), F32.mantissa_bits, F32.exponent_bias, F32.largest)
 C128 = DType("c128", "complex", 128, np.dtype(np.complex128), F64.mantissa_bits, F64.exponent_bias, F64.largest)
 
 DTYPES = {t.name: t for t in (F64, F32, TF32, F16, BF16, I8, I32, C64, C128, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)}
-_BY_NUMPY_NAME = {t.numpy.name: t for t in DTYPES.values() if t is not TF32}
+MX_ELEMENTS = (E4M3, E5M2, E2M3, E3M2, E2M1)  # Any of these multiplies any other.
+ALL_DTYPES = {**DTYPES, **{t.name: t for t in (E2M3, E3M2, E2M1, E8M0, U8)}}  # With those of encoded operands.
+_BY_NUMPY_NAME = {t.numpy.name: t for t in ALL_DTYPES.values() if t is not TF32}
 
 
 def dtype_named(name: object) -> DType:
@@ -91,7 +114,7 @@ def dtype_named(name: object) -> DType:
     if isinstance(name, DType):
         return name
     text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
-    found = DTYPES.get(text) or _BY_NUMPY_NAME.get(text)
+    found = ALL_DTYPES.get(text) or _BY_NUMPY_NAME.get(text)
     if found is None:
         raise unknown("type", text, DTYPES)
     return found
@@ -107,7 +130,7 @@ def quantize(values: Array, dtype: DType) -> Array:
         values = np.clip(np.rint(values), -(2.0**31), dtype.largest)
     elif dtype is I8:
         values = np.clip(np.rint(values), -128, 127)
-    elif dtype.is_fp8:
+    elif dtype.is_fp8 or dtype.is_sub_byte:
         values = np.where(np.isfinite(values), np.clip(values, -dtype.largest, dtype.largest), values)
     with np.errstate(all="ignore"):
         return values.astype(dtype.numpy)

@@ -4,18 +4,40 @@ A `ProblemType` is everything that a kernel is compiled for. A `Problem` adds th
 kernel takes at run time, so one kernel serves every problem of its type:
 
     dense_problem(4096, 4096, 1024, BF16, layout="rcr")     # x @ w.T
+    dense_problem(4096, 4096, 1024, E4M3, dtype_b=E2M1, scaling="mx")
+
+Sizes always count logical elements. `stored_sizes` gives a tensor's own extents: bytes of a sub-byte
+operand, kept values of a sparse one, blocks of scales.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from gemmsmith.errors import InvalidInput, Unsupported
-from gemmsmith.problem.dtypes import C64, C128, F16, F32, F64, I32, TF32, DType, stored_as
-from gemmsmith.problem.epilogue import Epilogue
+from gemmsmith.arithmetic import ceil_div
+from gemmsmith.errors import InvalidInput, Unsupported, unknown
+from gemmsmith.problem.block_scales import SCALINGS, BlockScales
+from gemmsmith.problem.dtypes import (
+    BF16,
+    C64,
+    C128,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    I32,
+    MX_ELEMENTS,
+    TF32,
+    U8,
+    DType,
+    stored_as,
+)
+from gemmsmith.problem.encoding import METADATA_DEPTH
+from gemmsmith.problem.epilogue import TENSOR_FIELDS, Epilogue
 from gemmsmith.problem.expression import walk
-from gemmsmith.problem.tensor import Strides, Tensor, describe, packed_strides
+from gemmsmith.problem.tensor import MAX_ALIGN, Strides, Tensor, describe, packed_strides
 
 MAX_SIZE = 2**31 - 2**16  # Kernels count in 32 bits, and round sizes up to whole tiles.
 
@@ -28,6 +50,7 @@ Batching = Literal[
     "list",  # `records` holds the sizes, addresses and strides of each product.
 ]
 _AXES = {"a": ("mk", "km"), "b": ("kn", "nk"), "d": ("mn", "nm"), "amax": ("",)}
+_OWN_FIELDS = ("a", "b", "d", "metadata")
 _EPILOGUE_AXES = ("", "m", "n", "mn", "nm")
 
 
@@ -47,10 +70,15 @@ class ProblemType:
     compute: DType | None = None  # The epilogue's type; by default the accumulator's.
     fast_accumulate: bool = False  # Lets fp8 sums stay in Hopper's short accumulator.
     batch_invariant: bool = False  # A row's bits do not depend on M.
+    scales_a: BlockScales | None = None  # Its tensor is called "a_scales".
+    scales_b: BlockScales | None = None
+    sparse: Literal["", "a", "b"] = ""  # This operand holds two of each four values along K,
+    metadata: Tensor | None = None  # and this says which.
 
     def __post_init__(self) -> None:
+        self._check_encoding()
         a, b = self.factor_types
-        if a.kind != b.kind or (a is not b and not (a.is_fp8 and b.is_fp8)):
+        if a is not b and not (a.is_fp8 and b.is_fp8) and not (a in MX_ELEMENTS and b in MX_ELEMENTS):
             raise InvalidInput(f"cannot multiply {a} by {b}; convert one, or name a type to multiply both in")
         if (self.a.dtype.kind, self.b.dtype.kind) != (a.kind, b.kind):
             raise InvalidInput(f"{self.a.dtype} and {self.b.dtype} cannot be multiplied as {a} and {b}")
@@ -61,9 +89,32 @@ class ProblemType:
         if self.epilogue.stochastic_rounding and not self.d.dtype.is_fp8:
             raise InvalidInput(f"stochastic rounding is for fp8 output, not {self.d.dtype}")
         for name, tensor in self.tensors.items():
-            if tensor.axes not in (valid := _AXES.get(name, _EPILOGUE_AXES)):
+            if tensor.axes not in (valid := _AXES.get(self.operand_of(name) or name, _EPILOGUE_AXES)):
                 raise InvalidInput(f"{name} cannot have the axes {tensor.axes!r}; use one of {valid}")
         self._check_epilogue_types()
+
+    def _check_encoding(self) -> None:
+        for name, tensor in {"a": self.a, "b": self.b, "d": self.d, **self.epilogue.tensors}.items():
+            if tensor.dtype.name not in DTYPES and not (tensor.dtype.is_sub_byte and name in ("a", "b")):
+                raise InvalidInput(f"{name} cannot have the type {tensor.dtype}; use one of {', '.join(DTYPES)}")
+        if bool(self.sparse) != bool(self.metadata) or (self.metadata and self.metadata.dtype is not U8):
+            raise InvalidInput("a sparse operand and its metadata, of type u8, come together; give both")
+        for side, factor in zip("ab", self.factor_types, strict=True):
+            tensor, scales = self.tensors[side], self.scales(side)
+            if factor.name not in DTYPES and factor is not tensor.dtype:
+                raise InvalidInput(f"{side.upper()} cannot be rounded to {factor} on the way in; quantize it first")
+            if tensor.dtype.is_sub_byte and (tensor.fastest != "k" or tensor.strided):
+                raise InvalidInput(f"{side.upper()} is {tensor.dtype}, packed along K, so K must be contiguous in it")
+            if side == self.sparse and (tensor.dtype.is_sub_byte or tensor.dtype.kind == "complex"):
+                raise Unsupported(f"a sparse operand cannot be {tensor.dtype}; use a real type of 8 bits or more")
+            if scales and self.acc_type is not F32:
+                raise Unsupported(f"block scales apply to sums in f32, not {self.acc_type}; use fp8 or another float")
+            if scales and scales.rows > 1 and (side, self.ragged_axis) == ("a", "m"):
+                raise Unsupported(f"a group may start inside a block of {scales.rows} rows of A; scale each row")
+        if self.is_encoded and self.ragged_axis == "k":
+            raise Unsupported("groups along K may start inside a block or a byte; use plain, dense operands")
+        if self.is_encoded and self.epilogue.bias_gradient and self.epilogue.bias_source != "d":
+            raise Unsupported("a bias gradient from A or B needs plain, dense operands; take it from D")
 
     def _check_epilogue_types(self) -> None:
         kind, epilogue = self.compute_type.kind, self.epilogue
@@ -101,7 +152,38 @@ class ProblemType:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return {"a": self.a, "b": self.b, "d": self.d, **self.epilogue.tensors}
+        scales = {f"{side}_scales": found.tensor for side in "ab" if (found := self.scales(side))}
+        metadata = {"metadata": self.metadata} if self.metadata else {}
+        return {"a": self.a, "b": self.b, "d": self.d, **scales, **metadata, **self.epilogue.tensors}
+
+    def scales(self, side: str) -> BlockScales | None:
+        return self.scales_a if side == "a" else self.scales_b
+
+    def operand_of(self, name: str) -> str:
+        """Whether this tensor is part of "a" or "b", or of neither."""
+        return self.sparse if name == "metadata" else name[0] if name in ("a", "b", "a_scales", "b_scales") else ""
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether an operand is block-scaled, sub-byte or sparse."""
+        return bool(self.scales_a or self.scales_b or self.sparse) or min(self.a.dtype.bits, self.b.dtype.bits) < 8
+
+    @property
+    def k_multiple(self) -> int:
+        """K must fill whole bytes of packed values and of metadata."""
+        return METADATA_DEPTH if self.sparse else 8 // math.gcd(8, self.a.dtype.bits, self.b.dtype.bits)
+
+    def stored_sizes(self, name: str, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Those of `sizes` that are given, in the units that this tensor stores."""
+        stored, side = dict(sizes), self.operand_of(name)
+        if name.endswith("_scales") and (scales := self.scales(side)):
+            stored |= {axis: ceil_div(sizes[axis], scales.block(axis)) for axis in scales.tensor.axes if axis in sizes}
+        elif side and "k" in sizes:
+            if name == "metadata" or name == self.sparse:
+                stored["k"] = ceil_div(sizes["k"], METADATA_DEPTH if name == "metadata" else 2)
+            elif self.tensors[name].dtype.is_sub_byte:
+                stored["k"] = self.tensors[name].dtype.bytes_of(sizes["k"])
+        return stored
 
     @property
     def outputs(self) -> dict[str, Tensor]:
@@ -126,8 +208,11 @@ class ProblemType:
         return self.batching == "pointers" and len(self.tensors[name].axes) == 2
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "ProblemType":
-        own: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if name in ("a", "b", "d")}
-        rest: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if name not in own}
+        own: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if name in _OWN_FIELDS}
+        rest: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if name in TENSOR_FIELDS}
+        for side in "ab":
+            if (scales := self.scales(side)) and (tensor := tensors.get(f"{side}_scales")):
+                own[f"scales_{side}"] = replace(scales, tensor=tensor)
         return replace(self, **own, epilogue=replace(self.epilogue, **rest))
 
     def within_groups(self) -> "ProblemType":
@@ -166,6 +251,10 @@ class Problem:
                 raise InvalidInput(f"{axis}={size} is out of range; sizes run from 0 to {MAX_SIZE}")
         if self.batch > 1 and self.type.batching == "single":
             raise InvalidInput(f"batch={self.batch} needs a batched problem type")
+        if self.k % (multiple := self.type.k_multiple):
+            raise InvalidInput(
+                f"k={self.k} would end inside a byte of packed values or metadata; use a multiple of {multiple}"
+            )
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -179,15 +268,20 @@ class Problem:
     def batches_of(self, name: str) -> int:
         return self.batch if self.type.has_batches(name) else 1
 
+    def stored_sizes(self, name: str) -> dict[str, int]:
+        return self.type.stored_sizes(name, {**self.sizes, "batch": self.batches_of(name)})
+
     def dense_strides(self, name: str) -> Strides:
-        return packed_strides(self.type.tensors[name], {**self.sizes, "batch": self.batches_of(name)})
+        """Scales that run along M or N are padded, so that a copy engine can start at any block of K."""
+        tensor = self.type.tensors[name]
+        is_padded = name.endswith("_scales") and tensor.fastest != "k"
+        return packed_strides(tensor, self.stored_sizes(name), pad_to=MAX_ALIGN if is_padded else 1)
 
     def densely_packed(self) -> "Problem":
         """The same product on freshly allocated tensors, with the alignment that those have."""
         tensors = {}
         for name, tensor in self.type.tensors.items():
-            sizes = {**self.sizes, "batch": self.batches_of(name)}
-            found = describe(tensor.dtype, tensor.axes, sizes, self.dense_strides(name), address=0)
+            found = describe(tensor.dtype, tensor.axes, self.stored_sizes(name), self.dense_strides(name), address=0)
             if found.axes != tensor.axes:  # An axis of length one: either order describes it.
                 found = replace(tensor, align=tensor.dtype.bytes, whole=tensor.dtype.bytes, far=found.far)
             tensors[name] = found
@@ -203,19 +297,28 @@ def dense_problem(
     out_dtype: DType | None = None,
     layout: str = "rcr",
     batch: int = 1,
+    dtype_b: DType | None = None,
+    scaling: str | tuple[str, str] = "",
+    metadata_layout: int = 0,
     **options: Any,
 ) -> Problem:
-    """A product of packed tensors. `options` are further fields of `ProblemType`."""
+    """A product of packed tensors. `options` are further fields of `ProblemType`.
+
+    `scaling` names the block scales of both operands, or of each. With `sparse`, the metadata is contiguous
+    along K in layout 0, and along the other axis in layout 1.
+    """
     if len(layout) != 3 or set(layout) - set("rc"):
         raise InvalidInput(f"layout {layout!r} must be three letters, r or c, for A, B and D, such as 'rcr'")
     a, b, d = (axes if order == "r" else axes[::-1] for axes, order in zip(("mk", "kn", "mn"), layout, strict=True))
-    stored = stored_as(dtype)
+    stored, encoding = stored_as(dtype), _encoding(scaling, options.get("sparse", ""), metadata_layout)
+    is_scaled = any({**encoding, **options}.get(f"scales_{side}") for side in "ab")
     fields: dict[str, Any] = {
         "a": Tensor(stored, a),
-        "b": Tensor(stored, b),
-        "d": Tensor(stored_as(out_dtype or default_output(stored)), d),
+        "b": Tensor(stored_as(dtype_b or dtype), b),
+        "d": Tensor(stored_as(out_dtype or default_output(stored, is_scaled=is_scaled)), d),
         "batching": "single" if batch <= 1 else "strided",
         **({"multiply_a": TF32, "multiply_b": TF32} if dtype is TF32 else {}),
+        **encoding,
         **options,
     }
     if dtype.kind == "int" and fields["d"].dtype.kind != "int":
@@ -223,5 +326,22 @@ def dense_problem(
     return Problem(ProblemType(**fields), m, n, k, batch).densely_packed()
 
 
-def default_output(dtype: DType) -> DType:
+def _encoding(scaling: str | tuple[str, str], sparse: str, metadata_layout: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for side, free, name in zip("ab", "mn", (scaling, scaling) if isinstance(scaling, str) else scaling, strict=True):
+        if name and name not in SCALINGS:
+            raise unknown("scaling", name, SCALINGS)
+        if name:
+            dtype, depth, rows = SCALINGS[name]
+            fields[f"scales_{side}"] = BlockScales(
+                Tensor(dtype, "k" + free if name == "1x128" else free + "k"), depth, rows
+            )
+        if side == sparse:
+            fields["metadata"] = Tensor(U8, "k" + free if metadata_layout else free + "k")
+    return fields
+
+
+def default_output(dtype: DType, *, is_scaled: bool = False) -> DType:
+    if dtype.is_sub_byte or (is_scaled and dtype.is_fp8):
+        return BF16
     return I32 if dtype.kind == "int" else dtype

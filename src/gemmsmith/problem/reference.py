@@ -44,12 +44,25 @@ def as_multiplied(values: Array, kind: ProblemType, side: str) -> Array:
     return widen(quantize(values, factor))
 
 
+def _scaled(values: Any, arrays: Mapping[str, Any], kind: ProblemType, side: str, xp: Any) -> Any:
+    if not (scales := kind.scales(side)):
+        return values
+    rows, columns = (
+        xp.arange(size, device=values.device) // scales.block(axis)
+        for axis, size in zip("mk" if side == "a" else "kn", values.shape[-2:], strict=True)
+    )
+    return values * arrays[f"{side}_scales"][..., rows, :][..., columns]
+
+
 def reference(
     kind: ProblemType, arrays: Mapping[str, Any], scalars: Mapping[str, Any], xp: Any = np
 ) -> dict[str, Expected]:
-    """Every output. Inputs are float64 or complex128, and broadcast against (batch, M, K), (.., K, N) or (.., M, N)."""
+    """Every output. Inputs are float64 or complex128, and broadcast against (batch, M, K), (.., K, N) or (.., M, N).
+
+    A and B hold every logical element, zeros of a sparse operand included. Their scales hold one for each block.
+    """
     with np.errstate(all="ignore"):
-        a, b = (as_multiplied(arrays[side], kind, side) for side in "ab")
+        a, b = (_scaled(as_multiplied(arrays[side], kind, side), arrays, kind, side, xp) for side in "ab")
         a, b = (a.conj() if kind.conjugate_a else a), (b.conj() if kind.conjugate_b else b)
         depth = 0 if kind.epilogue.alpha and scalars["alpha"] == 0 else a.shape[-1]
         total = _sum(kind, a[..., :depth], b[..., :depth, :], xp)
@@ -71,7 +84,9 @@ def _sum(kind: ProblemType, a: Any, b: Any, xp: Any) -> Expected:
     error = acc.unit_roundoff * (2 * math.sqrt(depth) * magnitude + depth / 4 * abs(total)) + depth * acc.smallest
     if factor is TF32:
         error = error + 4 * TF32.unit_roundoff * magnitude  # Both inputs may be truncated.
-    if factor.is_fp8:
+    if kind.scales_a or kind.scales_b:
+        error = error + 2 * acc.unit_roundoff * magnitude  # The product of the scales, and that with a block's sum.
+    if any(dtype.is_fp8 for dtype in kind.factor_types):
         drift = max(min(depth, _SHORT_DEPTH) / 4, kind.fast_accumulate * depth / 16)
         error = error + _SHORT_ROUNDOFF * (4 * magnitude + drift * abs(total))
     return Expected(total, xp.where(xp.isfinite(total), error, 0.0))

@@ -82,7 +82,7 @@ def packed_strides(tensor: Tensor, sizes: Mapping[str, int], *, pad_to: int = 1)
 
 
 def describe(dtype: DType, axes: str, sizes: Mapping[str, int], strides: Strides, address: int) -> Tensor:
-    """The most demanding `Tensor` that this memory satisfies. `axes` is the order to prefer in a tie."""
+    """The most demanding `Tensor` that memory of these stored sizes satisfies. `axes` is the order for a tie."""
 
     def slowness(axis: str) -> tuple[int, float]:
         stride = strides.along(axis)
@@ -90,7 +90,8 @@ def describe(dtype: DType, axes: str, sizes: Mapping[str, int], strides: Strides
             return 1, 0  # Its stride is never used, so it may pass for the contiguous axis.
         return (0, 0) if stride == dtype.bytes else (2, abs(stride) or math.inf)
 
-    axes = "".join(sorted(axes, key=slowness, reverse=True))
+    if not dtype.is_sub_byte:  # Those are packed along the last of `axes`, whatever the strides.
+        axes = "".join(sorted(axes, key=slowness, reverse=True))
     used = {axis: strides.along(axis) for axis in (*axes, "batch") if sizes[axis] > 1}
     fastest = axes[-1:]
     reach = sum(stride * min(sizes[axis], MAX_TILE) for axis, stride in used.items() if axis != "batch")

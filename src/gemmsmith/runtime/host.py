@@ -1,16 +1,19 @@
 """A call on host arrays: running it on any device, making one up, and checking its result.
 
 Every array has three axes: (batch, M, K) for A, (batch, K, N) for B, and (batch, M, N) for the rest,
-with length one where a tensor has no such axis.
+with length one where a tensor has no such axis. Scales and metadata have their operand's axes, and
+every length is in stored units: a sub-byte operand is an array of bytes.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gemmsmith.problem import Problem, ProblemType, Strides, Tensor
-from gemmsmith.problem.dtypes import Array, quantize
+from gemmsmith.problem.dtypes import E8M0, U8, Array, DType, quantize
+from gemmsmith.problem.encoding import GROUP, code_values, joined, metadata_of, regrouped, spread
 from gemmsmith.problem.reference import Expected, reference, widen
 from gemmsmith.problem.tensor import describe
 from gemmsmith.runtime.device import Device, Executable
@@ -20,12 +23,13 @@ from gemmsmith.runtime.prepared import Prepared
 POISON = 0xFF  # NaN in every float type but the FNUZ ones.
 
 
-def matrix_axes(name: str) -> str:
-    return {"a": "mk", "b": "kn"}.get(name, "mn")
+def matrix_axes(name: str, sparse: str = "") -> str:
+    """The metadata has those of the `sparse` operand."""
+    return {"a": "mk", "b": "kn"}.get(sparse if name == "metadata" else name.removesuffix("_scales"), "mn")
 
 
-def strides_of(name: str, shape: tuple[int, ...], steps: tuple[int, ...]) -> Strides:
-    axes = ("batch", *matrix_axes(name))
+def strides_of(name: str, shape: tuple[int, ...], steps: tuple[int, ...], sparse: str = "") -> Strides:
+    axes = ("batch", *matrix_axes(name, sparse))
     return Strides(**{axis: step if size > 1 else 0 for axis, size, step in zip(axes, shape, steps, strict=True)})
 
 
@@ -47,13 +51,20 @@ class HostCall:
 
     @property
     def strides(self) -> dict[str, Strides]:
-        return {name: strides_of(name, array.shape, array.strides) for name, array in self.arrays.items()}
+        sparse = self.problem.type.sparse
+        return {name: strides_of(name, array.shape, array.strides, sparse) for name, array in self.arrays.items()}
 
     def described(self) -> "HostCall":
         """With the problem type that these very arrays have."""
         kind, strides = self.problem.type, self.strides
         tensors = {
-            name: describe(tensor.dtype, tensor.axes, self.problem.sizes, strides[name], self.arrays[name].ctypes.data)
+            name: describe(
+                tensor.dtype,
+                tensor.axes,
+                kind.stored_sizes(name, self.problem.sizes),
+                strides[name],
+                self.arrays[name].ctypes.data,
+            )
             for name, tensor in kind.tensors.items()
         }
         return replace(self, problem=replace(self.problem, type=kind.with_tensors(tensors).within_groups()))
@@ -85,7 +96,7 @@ class HostCall:
             views = {}
             for name, array in self.arrays.items():
                 ragged = kind.ragged_axis if kind.ragged_axis in kind.tensors[name].axes else None
-                cuts = [slice(start, end) if axis == ragged else slice(None) for axis in matrix_axes(name)]
+                cuts = [slice(start, end) if axis == ragged else slice(None) for axis in matrix_axes(name, kind.sparse)]
                 views[name] = array[(slice(group, group + 1) if len(array) > 1 else slice(None), *cuts)]
             yield views
 
@@ -94,11 +105,24 @@ class HostCall:
         kind, parts = self.problem.type, []
         for views in self._products():
             inputs = {name: widen(view) for name, view in views.items() if name not in kind.outputs}
+            inputs |= {side: _decoded(views, kind, side) for side in "ab" if kind.is_encoded}
             inputs["a"] = np.broadcast_to(inputs["a"], (len(views["d"]), *inputs["a"].shape[1:]))
             parts += [(name, views[name], result) for name, result in reference(kind, inputs, self.scalars).items()]
         if peaks := [part for part in parts if part[0] == "amax"]:
             parts = [part for part in parts if part[0] != "amax"] + [max(peaks, key=lambda part: part[2].value)]
         return parts
+
+
+def _k_last(array: Array, side: str) -> Array:
+    """A view. It is its own inverse."""
+    return array if side == "a" else array.swapaxes(-1, -2)
+
+
+def _decoded(arrays: Mapping[str, Array], kind: ProblemType, side: str) -> Array:
+    """Every logical element of an operand, without its scales."""
+    values, dtype = _k_last(arrays[side], side), kind.tensors[side].dtype
+    values = widen(code_values(dtype)[regrouped(values, 8, dtype.bits)] if dtype.is_sub_byte else values)
+    return _k_last(spread(values, _k_last(arrays["metadata"], side)) if side == kind.sparse else values, side)
 
 
 def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
@@ -117,14 +141,37 @@ def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
 
 def blank(problem: Problem, name: str, tensor: Tensor) -> Array:
     """A poisoned array with the strides of `problem.dense_strides`."""
-    strides, axes = problem.dense_strides(name), matrix_axes(name)
-    shape = (problem.batches_of(name), *(problem.sizes[axis] if axis in tensor.axes else 1 for axis in axes))
-    block = aligned_bytes(max(1, int(np.prod(shape))) * tensor.dtype.bytes, POISON)
-    return np.ndarray(shape, tensor.dtype.numpy, block, strides=[strides.along(axis) for axis in ("batch", *axes)])
+    strides, axes = problem.dense_strides(name), ("batch", *matrix_axes(name, problem.type.sparse))
+    sizes, steps = problem.stored_sizes(name), [strides.along(axis) for axis in axes]
+    shape = [sizes[axis] if axis in ("batch", *tensor.axes) else 1 for axis in axes]
+    reach = max(size * step for size, step in zip(shape, steps, strict=True)) if all(shape) else 0
+    block = aligned_bytes(max(reach, tensor.dtype.bytes), POISON)
+    return np.ndarray(shape, tensor.dtype.stored_numpy, block, strides=steps)
 
 
 def sample_scalars(seed: int = 0) -> dict[str, complex]:
     return {"alpha": 2, "beta": -1, "activation_a": 0, "activation_b": 2, "seed": seed}
+
+
+def _sample_values(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, integers: bool) -> Array:
+    whole = integers or dtype.kind == "int"
+    draws = [chance.integers(-3, 4, shape) if whole else chance.standard_normal(shape) for _ in "ri"]
+    return draws[0] + 1j * draws[1] if dtype.kind == "complex" else draws[0].astype(np.float64)
+
+
+def _sample_encoded(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, integers: bool) -> Array:
+    """Packed values, metadata or block scales, as their type says. K is the last axis."""
+    if dtype.is_sub_byte:
+        values = _sample_values(chance, (*shape[:-1], shape[-1] * 8 // dtype.bits), dtype, integers)
+        return regrouped(quantize(values if integers else 2 * values, dtype).view(np.uint8), dtype.bits, 8)
+    if dtype is U8:
+        pairs = np.array(list(itertools.combinations(range(GROUP), 2)), np.uint8)
+        return metadata_of(joined(chance.choice(pairs, (*shape[:-1], 2 * shape[-1]))))
+    # No scale equals the next along K, so a kernel that takes them in the wrong order is wrong.
+    choices = 3 if integers else 5
+    steps = chance.integers(1, choices, shape).cumsum(-1) + chance.integers(0, choices, (*shape[:-1], 1))
+    fractions = 0 if integers or dtype is E8M0 else chance.uniform(0, 0.5, shape)
+    return quantize(2.0 ** (steps % choices - choices // 2 + fractions), dtype)
 
 
 def sample_call(problem: Problem, seed: int = 0, *, integers: bool = False, **scalars: complex) -> HostCall:
@@ -132,12 +179,11 @@ def sample_call(problem: Problem, seed: int = 0, *, integers: bool = False, **sc
     kind, chance, arrays = problem.type, np.random.default_rng(seed), {}
     for name, tensor in kind.tensors.items():
         arrays[name] = array = blank(problem, name, tensor)
-        if name not in kind.outputs:
-            whole = integers or tensor.dtype.kind == "int"
-            draws = [
-                chance.integers(-3, 4, array.shape) if whole else chance.standard_normal(array.shape) for _ in "ri"
-            ]
-            values = draws[0] + 1j * draws[1] if tensor.dtype.kind == "complex" else draws[0].astype(np.float64)
+        if (side := kind.operand_of(name)) and (name != side or tensor.dtype.is_sub_byte):
+            view = _k_last(array, side)
+            view[...] = _sample_encoded(chance, view.shape, tensor.dtype, integers)
+        elif name not in kind.outputs:
+            values = _sample_values(chance, array.shape, tensor.dtype, integers)
             array[...] = quantize(
                 np.where(values == 0, 1, values) if name.startswith("scale") else values, tensor.dtype
             )

@@ -1,0 +1,38 @@
+"""One scale for each block of an operand: the product is the sum of (scale_a * a) * (scale_b * b).
+
+BlockScales(Tensor(E8M0, "mk"), depth=32)               # A in an MX format.
+BlockScales(Tensor(F32, "nk"), depth=128, rows=128)     # B as DeepSeek-V3 stores its weights.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.arithmetic import is_power_of_two
+from gemmsmith.errors import InvalidInput
+from gemmsmith.problem.dtypes import E8M0, F32, DType
+from gemmsmith.problem.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    tensor: Tensor  # It has its operand's axes, counted in blocks. The last block of an axis may be cut short.
+    depth: int  # Elements of K that share a scale.
+    rows: int = 1  # Rows of A, or columns of B, that share it.
+
+    def __post_init__(self) -> None:
+        if self.tensor.dtype not in (E8M0, F32):
+            raise InvalidInput(f"block scales are e8m0 or f32, not {self.tensor.dtype}; convert them")
+        if not (is_power_of_two(self.depth) and is_power_of_two(self.rows) and self.depth >= 16):
+            raise InvalidInput(
+                f"a block of {self.rows} x {self.depth} cannot be scaled; use powers of two, and 16 or more along K"
+            )
+
+    @property
+    def is_mx(self) -> bool:
+        return (self.tensor.dtype, self.depth, self.rows) == SCALINGS["mx"]
+
+    def block(self, axis: str) -> int:
+        return self.depth if axis == "k" else self.rows
+
+
+# The type, depth and rows of each scheme that has a name.
+SCALINGS: dict[str, tuple[DType, int, int]] = {"mx": (E8M0, 32, 1), "1x128": (F32, 128, 1), "128x128": (F32, 128, 128)}
