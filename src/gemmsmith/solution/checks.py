@@ -27,7 +27,13 @@ _COOPERATIVE_ONLY = (
     "direct_to_registers_b", "shared_parts", "k_interleave", "cache_a", "cache_b", "store_in_loop", "store_interval",
     "disable",
 )  # fmt: skip
-_COPY_ENGINE_ONLY = ("ping_pong", "cluster_m", "cluster_n", "cluster_k", "evict_first", "warm_chunks")
+_MOVER_ONLY = ("engine_operands", "engine_separate_waves", "engine_split", "engine_iterate")
+_RING_ONLY = ("ping_pong", "cluster_k", "evict_first", "warm_chunks")
+_MEANINGLESS = {  # For each way of filling shared memory.
+    "": ("cluster_m", "cluster_n", *_RING_ONLY, *_MOVER_ONLY),
+    "tma": (*_COOPERATIVE_ONLY, *_MOVER_ONLY),
+    "tdm": _RING_ONLY,
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,9 +56,9 @@ def _tiling_faults(g: Tiling) -> Faults:
     solution, target = g.solution, g.target
     if solution.loop == "copy_engine" and not target.copy_engine:
         yield f"{target.name} has no copy engine; use loop=cooperative"
-    for name in _COPY_ENGINE_ONLY if solution.loop == "cooperative" else _COOPERATIVE_ONLY:
-        if getattr(solution, name) != _DEFAULTS[name]:
-            yield f"{name}={getattr(solution, name)} has no meaning with loop={solution.loop}; drop one of them"
+    for name in _MEANINGLESS["" if solution.loop == "cooperative" else target.copy_engine]:
+        if (value := getattr(solution, name)) != _DEFAULTS[name]:
+            yield f"{name}={value} has no meaning with loop={solution.loop} on {target.name}; drop it"
     if solution.dependent_launch and not target.dependent_launch:
         yield f"{target.name} has no dependent launch; use dependent_launch=False"
     if solution.preload_arguments and not (isinstance(target, AmdTarget) and target.preloaded_words):

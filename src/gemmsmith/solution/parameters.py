@@ -78,6 +78,12 @@ class Solution:
     )
     warm_chunks: int = _number(0, 0, 64)  # Chunks of K to draw into L2 while the previous kernel still runs.
 
+    # Where the copy engine is a Tensor Data Mover, which also takes the cooperative loop's parameters.
+    engine_operands: Literal["ab", "a", "b"] = "ab"  # Those that it moves. The threads load the other.
+    engine_separate_waves: bool = False  # Even waves move A and odd ones B, rather than each a slab of both.
+    engine_split: bool = False  # Each slab of A and B is moved in two halves.
+    engine_iterate: Literal["", "a", "b", "ab"] = ""  # Moved a pad interval at a time, which can then be any length.
+
     # Before and after the loop.
     pack_a: bool = False  # A first kernel copies the operand into the form that the loop likes best.
     pack_b: bool = False
