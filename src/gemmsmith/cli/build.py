@@ -1,15 +1,16 @@
 """`gemmsmith build`: kernels from Tensile's files or a tuned library."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from typer import Argument, Option
 
-from gemmsmith.cli.options import DeviceFlag, JsonFlag, finish
+from gemmsmith.cli.output import DeviceFlag, JsonFlag, finish
 from gemmsmith.errors import Unsupported
-from gemmsmith.tuning.building import Options, build_files
+from gemmsmith.tuning.building import Options, Progress, build_files
 
 
 def build(
@@ -28,10 +29,21 @@ def build(
     Example: gemmsmith build config.yaml --target gfx942 -o kernels --limit 4 --check
     """
     options = Options(target=target, device=device, limit=limit, solution=solution, check=check, jobs=jobs)
-    console, columns = Console(stderr=True), (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("build", total=None)
-        report = build_files(files, output, options, lambda done, total: bar.update(task, completed=done, total=total))
+    with _progress_bar() as progress:
+        report = build_files(files, output, options, progress)
     finish(as_json, report.record(), report.text(), passed=not report.failures)
     if not report.built:
         raise Unsupported(f"no kernel was built: {next(iter(report.empty.values()))}")
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("build", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

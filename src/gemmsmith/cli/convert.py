@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gemmsmith.cli.options import JsonFlag, finish
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.errors import InvalidInput
 from gemmsmith.selection import is_library
 from gemmsmith.tuning.build_convert import export_library, import_logic

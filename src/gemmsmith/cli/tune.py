@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from typer import Argument, Option
 
-from gemmsmith.cli.options import JsonFlag, TargetFlag, finish
+from gemmsmith.cli.output import JsonFlag, TargetFlag, finish
 from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.workloads import Workload, read_workload
 from gemmsmith.problem import dense_problem, dtype_named

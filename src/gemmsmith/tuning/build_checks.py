@@ -5,7 +5,7 @@ operands and scalars that are not zero.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,17 +21,10 @@ from gemmsmith.runtime.host import POISON, HostCall, matrix_axes, mistakes, samp
 from gemmsmith.runtime.prepared import prepare_solution
 from gemmsmith.solution.requirements import required_scalars, requirements
 from gemmsmith.tuning.build_plan import Job
+from gemmsmith.tuning.build_report import Verdict
 from gemmsmith.tuning.build_sizes import admitted, for_emulator
 
 _TELLING = Conditions(alpha=2, beta=-1, activation_arguments=(0.5, 2))
-
-
-@dataclass
-class Verdict:
-    runs: int = 0
-    is_reduced: bool = False
-    mistakes: list[str] = field(default_factory=list)
-    skipped: str = ""  # Why a size could not be run.
 
 
 def check_job(job: Job, device: Device, turn: int) -> Verdict:

@@ -10,7 +10,6 @@ from gemmsmith.collector import paused_collector
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile import Logic, read_file
 from gemmsmith.formats.tensile.libraries import exported, imported
-from gemmsmith.runtime.bundle import write_files
 from gemmsmith.selection import Entry, read_library, update_library
 from gemmsmith.solution import geometry
 from gemmsmith.targets import Target, target_named
@@ -74,6 +73,8 @@ def _entries(path: Path, target: Target | None, outcome: Import) -> Iterator[Ent
 
 
 def export_library(path: Path, folder: Path, target: str | None = None) -> list[Path]:
+    from gemmsmith.runtime.bundle import write_files  # It brings the generator, which an import does not need.
+
     library = read_library(path).for_target(target_named(target).name) if target else read_library(path)
     if not len(library):
         raise InvalidInput(f"{path} has no entries{f' for {target}' * bool(target)}, so there is nothing to export")

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from gemmsmith.errors import InvalidInput
-from gemmsmith.runtime.cache import assembler_identity, generator_digest
 from gemmsmith.selection.library_file import replace_file
+from gemmsmith.targets import Target
 from gemmsmith.tuning.build_plan import Job
 
 FORMAT = "gemmsmith-build"
@@ -20,28 +20,30 @@ def checksums(paths: Iterable[Path]) -> dict[str, str]:
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:32] for path in paths}
 
 
-def _stamp(job: Job) -> str:
-    return hashlib.sha256(f"{generator_digest()} {assembler_identity(job.target)}".encode()).hexdigest()[:16]
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The facts of each kernel, by name."""
+    path, kernels = folder / MANIFEST, {}
+    if not path.exists():
+        return {}
+    try:
+        record = json.loads(path.read_bytes())
+        is_ours, is_newer = record["format"] == FORMAT, record["version"] > VERSION
+        kernels = {name: dict(facts) for name, facts in record["kernels"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        is_ours = is_newer = False
+    if not is_ours or is_newer:
+        raise InvalidInput(f"{path} is not a list of kernels that this release reads; move it, or change -o")
+    return kernels
 
 
 class Manifest:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / MANIFEST
-        self._kernels: dict[str, Any] = {}
-        if not self.path.exists():
-            return
-        try:
-            record = json.loads(self.path.read_bytes())
-            is_ours, is_newer = record["format"] == FORMAT, record["version"] > VERSION
-            self._kernels = {name: dict(facts) for name, facts in record["kernels"].items()}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            is_ours = is_newer = False
-        if not is_ours or is_newer:
-            raise InvalidInput(f"{self.path} is not a list of kernels that this release reads; move it, or change -o")
+    def __init__(self, folder: Path, stamp: Callable[[Target], str]) -> None:
+        """`stamp` names the generator and the assembler."""
+        self.path, self._stamp, self._kernels = folder / MANIFEST, stamp, read_manifest(folder)
 
     def _current(self, name: str, job: Job) -> dict[str, Any]:
         facts: dict[str, Any] = self._kernels.get(name, {})
-        return facts if facts.get("stamp") == _stamp(job) else {}
+        return facts if facts and facts.get("stamp") == self._stamp(job.target) else {}
 
     def holds(self, name: str, job: Job) -> bool:
         """Whether this release built it, and its files are still as they were."""
@@ -56,7 +58,7 @@ class Manifest:
         return str(self._current(name, job).get("rejected", ""))
 
     def record(self, name: str, job: Job, **facts: object) -> None:
-        self._kernels[name] = {"from": job.origin, "target": job.target.id, "stamp": _stamp(job), **facts}
+        self._kernels[name] = {"from": job.origin, "target": job.target.id, "stamp": self._stamp(job.target), **facts}
 
     def save(self) -> None:
         if self._kernels:

@@ -13,7 +13,6 @@ from gemmsmith.formats.tensile.candidates import scattered
 from gemmsmith.formats.tensile.conditions import Conditions
 from gemmsmith.formats.tensile.libraries import Imported, imported
 from gemmsmith.formats.tensile.sizes import Size
-from gemmsmith.kernels import program_name
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.records import to_record
 from gemmsmith.selection import Entry, Library
@@ -38,7 +37,7 @@ class Job:
     def name(self) -> str:
         """For its files. No text of the user's is part of it."""
         identity = json.dumps([self.target.id, to_record(self.kind), to_record(self.solution)])
-        stem = program_name(geometry(self.kind, self.solution, self.target))
+        stem = f"gemm_{self.kind.factor_types[0]}_{self.kind.d.dtype}_{self.kind.layout}_{self.solution.name}"
         return f"{stem}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
 
 

@@ -23,6 +23,14 @@ class Reasons:
 
 
 @dataclass
+class Verdict:
+    runs: int = 0
+    is_reduced: bool = False
+    mistakes: list[str] = field(default_factory=list)
+    skipped: str = ""  # Why a size could not be run.
+
+
+@dataclass
 class Report:
     built: set[str] = field(default_factory=set)
     unchanged: set[str] = field(default_factory=set)

@@ -8,27 +8,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
-from gemmsmith.errors import InvalidInput, ToolError, Unsupported
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile.config import unused_notes
-from gemmsmith.runtime import open_device
-from gemmsmith.runtime.bundle import write_bundle
-from gemmsmith.runtime.emulated import EmulatedDevice
-from gemmsmith.runtime.prepared import kernel_sources
 from gemmsmith.selection import Library, is_library, read_library
-from gemmsmith.solution import geometry
-from gemmsmith.targets import target_named
-from gemmsmith.tuning.ahead import build_library
-from gemmsmith.tuning.build_checks import Verdict, check_job, prepare_example, scalars_for
-from gemmsmith.tuning.build_manifest import Manifest, checksums
+from gemmsmith.targets import Target, target_named
+from gemmsmith.tuning.build_manifest import Manifest, read_manifest
 from gemmsmith.tuning.build_plan import Job, Section, WholeSection, entry_jobs, library_sections, plan_file
-from gemmsmith.tuning.build_report import Reasons, Report
-from gemmsmith.tuning.build_sizes import MAX_EMULATED_SIZES, admitted, reduced
+from gemmsmith.tuning.build_report import Reasons, Report, Verdict
+from gemmsmith.tuning.build_sizes import MAX_EMULATED_SIZES
 from gemmsmith.tuning.child import Crash
-from gemmsmith.tuning.pool import Cores, Pending
+from gemmsmith.tuning.cores import Cores, Pending
 
 MAX_REJECTED_IN_A_ROW = 20_000  # Duplicates included. With a limit, a problem type is then given up.
 MAX_UNLIMITED = 1_000_000  # Candidates of one problem type that are built without a limit.
@@ -54,22 +48,17 @@ class _Made:
 
 
 def _make(job: Job, name: str, folder: Path | None, options: Options) -> _Made:
-    """In a worker. The description beside the kernel launches a small size, which `emulate` runs quickly."""
-    files = None
-    if folder:
-        for source in kernel_sources(geometry(job.kind, job.solution, job.target)).values():
-            try:
-                source.compile()
-            except ToolError as error:
-                raise Crash(str(error)) from error
-        example = reduced(admitted(job.sizes, job.kind, job.solution)[0], job.kind, job.solution)
-        prepared = prepare_example(job, EmulatedDevice(job.target), [example])
-        files = checksums(write_bundle(folder, prepared, scalars_for(job, job.conditions), name))
-    if not options.check:
-        return _Made(files, None)
-    if job.solution.disable:
-        return _Made(files, Verdict(skipped="DisableKernelPieces makes its results wrong on purpose"))
-    return _Made(files, check_job(job, open_device(job.target.id, options.device), int(name[-4:], 16)))
+    """In a worker. Only workers load the generator, which takes as long as the rest of start-up."""
+    from gemmsmith.tuning.build_worker import checked, written
+
+    files = written(job, name, folder) if folder else None
+    return _Made(files, checked(job, name, options.device) if options.check else None)
+
+
+def _stamp(target: Target) -> str:
+    from gemmsmith.tuning.build_worker import stamp
+
+    return stamp(target)
 
 
 @dataclass(eq=False)
@@ -91,6 +80,8 @@ def build_files(paths: Sequence[Path], folder: Path, options: Options, progress:
     unused: list[str] = []
     target = target_named(options.target) if options.target else None
     if options.device and options.device != "emulator":
+        from gemmsmith.runtime import open_device
+
         target = open_device(options.target, options.device).target
     for path in dict.fromkeys(paths):
         if is_library(path):
@@ -112,12 +103,12 @@ def build_files(paths: Sequence[Path], folder: Path, options: Options, progress:
             f"{huge[0].label} has {huge[0].count:,} candidates, over the limit of {MAX_UNLIMITED:,} for one build; "
             "sample them with --limit"
         )
-    Manifest(folder)  # Refuses another program's file before any work is done.
+    read_manifest(folder)  # Refuses another program's file before any work is done.
     folder.mkdir(parents=True, exist_ok=True)
     for path, library in libraries.items():
         streams += _build_library(path, library, folder, options, report)
     with FileLock(folder / ".lock"), closing(Cores(options.jobs)) as cores:
-        manifest = Manifest(folder)
+        manifest = Manifest(folder, cache(lambda target: cores.submit(_stamp, target).result()))
         try:
             _Run(streams, folder, options, manifest, report).finish(cores, progress)
         finally:
@@ -127,6 +118,8 @@ def build_files(paths: Sequence[Path], folder: Path, options: Options, progress:
 
 def _build_library(path: Path, library: Library, folder: Path, options: Options, report: Report) -> list[_Stream]:
     """Into the form that GEMMSMITH_LIBRARY loads. What is returned is left to check."""
+    from gemmsmith.tuning.ahead import build_library
+
     sections = dict(library_sections(library, path.name, options.limit))
     if not sections:
         report.empty[path.name] = f"it has no entries{f' for {options.target}' * bool(options.target)}"

@@ -32,6 +32,9 @@ _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,16}")
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")}
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NO_KEY = object()
+# A size table is mostly lines such as `- [128, 64, 1, 512]`. As one tagged scalar, each costs one event, not ten.
+_NUMBER = rb"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,24})?"
+_ROW = re.compile(rb"^( *(?:- )+)\[(%b(?:, %b)*+)\](?=\r?$)" % (_NUMBER, _NUMBER), re.MULTILINE)
 
 
 class Map(dict[Any, Any]):
@@ -104,10 +107,13 @@ def shown(value: object) -> str:
 
 def load(path: Path) -> Any:
     try:
-        with path.open("rb") as file, paused_collector():
-            if path.stat().st_size > MAX_BYTES:
-                raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB; split it")
-            return _Builder(path).build(_PARSER(file))
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
+        if text is None or len(text) > MAX_BYTES:
+            raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB; split it")
+        text = _ROW.sub(lambda row: b"%b!numbers %b" % row.groups(), text)
+        with paused_collector():
+            return _Builder(path).build(_PARSER(text))
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from error
     except yaml.MarkedYAMLError as error:
@@ -116,7 +122,7 @@ def load(path: Path) -> Any:
         hint = "; YAML is indented with spaces, never tabs" if "cannot start any token" in str(error.problem) else ""
         raise InvalidInput(f"{path}, line {line}: this is not valid YAML: {error.problem}{within}{hint}") from error
     except yaml.reader.ReaderError as error:
-        line = path.read_bytes().count(b"\n", 0, error.position) + 1
+        line = (text or b"").count(b"\n", 0, error.position) + 1
         raise InvalidInput(f"{path}, line {line}: this is not text ({error.reason}); save it as UTF-8") from error
 
 
@@ -199,6 +205,11 @@ class _Builder:
         return next(filter(None, documents), None)
 
     def quoted(self, event: Any, scalars: _Scalars) -> Any:
+        if event.tag == "!numbers":
+            numbers = list(map(scalars.__getitem__, event.value.split(", ")))
+            if event.start_mark.line != event.end_mark.line:
+                raise self.error(event, "this is not valid YAML: the next line is indented too far")
+            return numbers
         self.check_opening(event, 0)
         return scalars[event.value] if event.tag and not event.tag.endswith("str") else event.value
 
