@@ -25,7 +25,7 @@ _COOPERATIVE_ONLY = (
     "local_split", "prefetch_across_tiles", "stagger", "blocks_m", "lanes_m", "loads_coalesced_a", "loads_coalesced_b",
     "wave_separate_a", "wave_separate_b", "direct_to_shared_a", "direct_to_shared_b", "direct_to_registers_a",
     "direct_to_registers_b", "shared_parts", "k_interleave", "cache_a", "cache_b", "store_in_loop", "store_interval",
-    "disable",
+    "disable", "direct_to_registers_metadata", "pad_scales_a", "pad_scales_b", "pad_metadata",
 )  # fmt: skip
 _MOVER_ONLY = ("engine_operands", "engine_separate_waves", "engine_split", "engine_iterate")
 _RING_ONLY = ("ping_pong", "cluster_k", "evict_first", "warm_chunks")

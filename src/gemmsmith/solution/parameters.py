@@ -53,6 +53,7 @@ class Solution:
     direct_to_shared_b: bool = False
     direct_to_registers_a: bool = False  # Loads skip shared memory, and arrive as the instruction takes them.
     direct_to_registers_b: bool = False
+    direct_to_registers_metadata: bool = False  # The same for the positions of a sparse operand.
     shared_parts: int = _number(1, 1, 4)  # A loaded chunk passes through shared memory in this many parts.
     k_interleave: int = _number(1, 1, 8)  # K values side by side in a tile-contiguous operand, for dot products.
     local_read_width: int = _number(0, 0, 32)  # Along K.
@@ -64,6 +65,9 @@ class Solution:
     pad_b: int | None = None
     pad_interval_a: int | None = None  # Bytes between pads; 0 pads every row.
     pad_interval_b: int | None = None
+    pad_scales_a: int | None = None  # Elements of padding after each line of block scales,
+    pad_scales_b: int | None = None
+    pad_metadata: int | None = None  # and of a sparse operand's positions.
     buffer_load: bool = True  # 32-bit offsets from a base, rather than a 64-bit address in each lane.
     accumulate_in_vgprs: bool = False
     cache_a: CachePolicy = ""
