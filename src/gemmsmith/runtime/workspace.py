@@ -8,6 +8,9 @@ from typing import NamedTuple
 from gemmsmith.arithmetic import round_up
 
 COUNTER_GRAIN, SCRATCH_GRAIN = 2**16, 2**21
+# Nothing says when a stream is destroyed, so past this many the block that was made longest ago goes.
+# PyTorch alone deals out 32 streams beside the default one.
+MAX_STREAMS = 128
 
 
 class Block(NamedTuple):

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from gemmsmith.runtime.hip.library import CONSTANTS, Hip
-from gemmsmith.runtime.workspace import Block, grown
-
-MAX_STREAMS = 32  # Nothing says when a stream is destroyed, so the block that was made longest ago goes.
+from gemmsmith.runtime.workspace import MAX_STREAMS, Block, grown
 
 
 class Workspaces:
