@@ -21,8 +21,8 @@ from gemmsmith.tuning.contest import Request
 from gemmsmith.tuning.halving import fastest_by_halving
 from gemmsmith.tuning.modelled import reduced
 from gemmsmith.tuning.search import OUT_OF_TIME, search, trials_path, tune
-from gemmsmith.tuning.station import dense_stand_in
-from gemmsmith.tuning.store import TrialStore
+from gemmsmith.tuning.station import dense_stand_in, find_hardware
+from gemmsmith.tuning.store import Trial, TrialStore
 
 PROBLEMS = [dense_problem(m, 4096, 4096, BF16) for m in (16, 4096)]
 
@@ -237,3 +237,14 @@ def test_tuning_on_the_gpu_stores_a_checked_winner(tmp_path):
     (entry,) = read_library(tmp_path / "tuned.json")
     assert (entry.basis, entry.solution) == ("measured", result.entry.solution)
     assert entry.microseconds <= entry.default_microseconds
+
+
+def test_the_leaders_of_an_earlier_release_are_timed_again(tmp_path):
+    problem, path = PROBLEMS[0], tmp_path / "trials"
+    unusual = replace(few(problem)[0], mapping=-7)
+    earlier = replace(find_hardware(FakeGpu()), generator="an earlier release")
+    with closing(TrialStore(path)) as store:
+        store.add_trial(store.contest(earlier, problem, unusual), Trial(unusual, "ok", 1.0, 1000.0))
+    (result,) = run(FakeGpu(), [Request(problem)], store=path)
+    assert (result.resumed, result.trials[1].solution) == (0, unusual)
+    assert result.trials[1].ratio > 0.5

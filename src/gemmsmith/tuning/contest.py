@@ -8,8 +8,6 @@
 Every step asks the trial store first, so a rerun retraces its steps without repeating any work.
 """
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +16,6 @@ from typing import Any, TypeVar
 
 from gemmsmith.errors import Error, ToolError, Unsupported
 from gemmsmith.problem import Problem
-from gemmsmith.problem.records import to_record
 from gemmsmith.selection import Entry
 from gemmsmith.solution import Solution
 from gemmsmith.tuning import candidates, station
@@ -82,8 +79,9 @@ class Contest:
         hardware, given = self.hardware, self.request.given
         if not pool:
             raise Unsupported("it has no candidates")
-        facts = hardware.target.name, hardware.chip.name, hardware.is_emulated, hardware.generator
-        self.key = hashlib.sha256(json.dumps([facts, to_record(self.problem), to_record(pool[0])]).encode()).hexdigest()
+        self.key = self.store.contest(hardware, self.problem, pool[0])
+        if not given and (leaders := self.store.earlier_leaders(hardware, self.problem, LEADERS)):
+            self._heat([pool[0], *leaders], self.heats_end)
         if given:
             self._heat(given, self.heats_end)
         elif hardware.is_emulated:

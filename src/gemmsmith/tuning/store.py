@@ -1,26 +1,33 @@
 """Trials in SQLite, each committed as it finishes, so that an interrupted run resumes.
 
 A trial belongs to a contest: one problem on one kind of device, with one release of the generator. So
-another card or a changed generator starts afresh, and the old trials do no harm.
+another card or a changed generator measures afresh. Old trials stay, and their leaders are tried again first.
 """
 
+import hashlib
 import json
 import sqlite3
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gemmsmith.errors import Error, InvalidInput, ToolError
-from gemmsmith.problem.records import from_record, to_record
+from gemmsmith.problem import Problem
+from gemmsmith.problem.records import field_types, from_record, read_value, to_record
 from gemmsmith.solution import Solution
-from gemmsmith.tuning.station import Verdict
+from gemmsmith.tuning.station import Hardware, Verdict
+
+T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"GSmT")
 VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS contests (
+    contest TEXT PRIMARY KEY, target TEXT NOT NULL, device TEXT NOT NULL, problem TEXT NOT NULL, generator TEXT NOT NULL
+);
 CREATE TABLE IF NOT EXISTS trials (
     contest TEXT, solution TEXT, status TEXT NOT NULL, microseconds REAL, anchor_microseconds REAL,
     is_checked INTEGER NOT NULL, detail TEXT NOT NULL, PRIMARY KEY (contest, solution)
@@ -48,7 +55,11 @@ class Trial:
 
 
 def _text(value: Any) -> str:
-    return json.dumps(to_record(value))
+    return json.dumps(to_record(value), sort_keys=True)
+
+
+def _place(hardware: Hardware, problem: Problem) -> tuple[str, str, str]:
+    return hardware.target.name, "" if hardware.is_emulated else hardware.chip.name, _text(problem)
 
 
 class TrialStore:
@@ -86,14 +97,41 @@ class TrialStore:
         try:
             with self._lock:
                 return self._database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite quotes damaged text in its message.
             raise self._unusable(error) from error
 
+    def _read(self, kind: type[T], text: Any) -> T:
+        try:
+            return from_record(kind, json.loads(text))
+        except (Error, ValueError, TypeError, RecursionError) as error:
+            raise self._unusable(error) from error
+
+    def contest(self, hardware: Hardware, problem: Problem, anchor: Solution) -> str:
+        """Its key. Times compare only beside the same anchor."""
+        facts = *_place(hardware, problem), hardware.generator
+        key = hashlib.sha256(json.dumps([*facts, _text(anchor)]).encode()).hexdigest()
+        self._execute("INSERT OR IGNORE INTO contests VALUES (?, ?, ?, ?, ?)", key, *facts)
+        return key
+
+    def earlier_leaders(self, hardware: Hardware, problem: Problem, count: int) -> list[Solution]:
+        """The fastest that other releases of the generator found for this problem and device."""
+        query = """SELECT solution FROM trials JOIN contests USING (contest)
+            WHERE target = ? AND device = ? AND problem = ? AND generator != ? AND status = 'ok'
+            GROUP BY solution ORDER BY min(microseconds / anchor_microseconds), solution LIMIT ?"""
+        rows = self._execute(query, *_place(hardware, problem), hardware.generator, count)
+        return [self._read(Solution, row[0]) for row in rows]
+
     def trial(self, contest: str, solution: Solution) -> Trial | None:
-        columns = "status, microseconds, anchor_microseconds, is_checked, detail"
-        query = f"SELECT {columns} FROM trials WHERE contest = ? AND solution = ?"
-        for status, own, anchor, is_checked, detail in self._execute(query, contest, _text(solution)):
-            return Trial(solution, status, own, anchor, bool(is_checked), detail)
+        columns = "status", "microseconds", "anchor_microseconds", "is_checked", "detail"
+        query = f"SELECT {', '.join(columns)} FROM trials WHERE contest = ? AND solution = ?"
+        for row in self._execute(query, contest, _text(solution)):
+            try:
+                facts = (
+                    read_value(field_types(Trial)[name], cell, name) for name, cell in zip(columns, row, strict=True)
+                )
+                return Trial(solution, *facts)
+            except Error as error:
+                raise self._unusable(error) from error
         return None
 
     def add_trial(self, contest: str, trial: Trial) -> None:
@@ -102,7 +140,7 @@ class TrialStore:
 
     def verdict(self, contest: str, finalists: Sequence[Solution]) -> Verdict | None:
         rows = self._execute("SELECT verdict FROM finals WHERE contest = ? AND field = ?", contest, _field(finalists))
-        return from_record(Verdict, json.loads(rows[0][0])) if rows else None
+        return self._read(Verdict, rows[0][0]) if rows else None
 
     def add_verdict(self, contest: str, finalists: Sequence[Solution], verdict: Verdict) -> None:
         self._execute("REPLACE INTO finals VALUES (?, ?, ?)", contest, _field(finalists), _text(verdict))
