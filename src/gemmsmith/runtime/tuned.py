@@ -1,19 +1,21 @@
 """The tuned libraries and built folders that a process has chosen to use."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gemmsmith.backends import CompiledKernel
 from gemmsmith.errors import ToolError, Unsupported
-from gemmsmith.kernels import MAIN
+from gemmsmith.kernels import MAIN, build_kernel, roles
 from gemmsmith.problem import Problem
 from gemmsmith.runtime.built import LIBRARY, BuiltKernels
 from gemmsmith.runtime.cache import assembler_identity, kernel_key
-from gemmsmith.runtime.device import Device
+from gemmsmith.runtime.device import Device, KernelSource
 from gemmsmith.selection import Choice, Library, choices, estimate_microseconds, read_library
 from gemmsmith.selection.library_lookup import is_usable
-from gemmsmith.solution import geometry
+from gemmsmith.solution import Geometry, geometry
 from gemmsmith.targets import Target
 
 
@@ -30,6 +32,16 @@ class Tuned:
 
     def kernel(self, key: str) -> CompiledKernel | None:
         return next((folder.read(key) for folder in self._folders if key in folder), None)
+
+    def sources(self, g: Geometry) -> dict[str, KernelSource]:
+        """A solution's kernels by role, if a folder has them all."""
+        found = {role: self.kernel(kernel_key(g, role)) for role in roles(g)}
+        sources = {
+            role: KernelSource(kernel_key(g, role), partial(build_kernel, g, role), partial(replace, kernel))
+            for role, kernel in found.items()
+            if kernel
+        }
+        return sources if len(sources) == len(found) else {}
 
     def choices(self, problem: Problem, device: Device, fixed: Mapping[str, Any] | None = None) -> Iterator[Choice]:
         """Best first. With a built folder and no assembler, only those whose kernels are in the folder."""
