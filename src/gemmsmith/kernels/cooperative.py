@@ -79,7 +79,7 @@ class DirectOperands:
 class CooperativeLoop:
     def __init__(self, g: CooperativeGeometry, omit: Omissions) -> None:
         self.g, self.omit, self.multiplier = g, omit, Multiplier(g)
-        loaders = {side: Loader(g, side) for side in "ab"}
+        loaders = {side: Loader(g, side) for side in "ab" if side not in g.moved}
         self.loaders, self.tiles = list(loaders.values()), SharedTiles(g, loaders, omit)
         self.direct = [loader for loader in self.loaders if g.skips_shared(loader.side)]
         # Read in the order of first use, so that the first multiply waits for the least.

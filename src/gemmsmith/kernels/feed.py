@@ -1,5 +1,6 @@
 """Walking through the chunks of K that can be loaded without masks."""
 
+import functools
 from collections.abc import Sequence
 
 from gemmsmith import ir
@@ -13,21 +14,21 @@ from gemmsmith.solution import CooperativeGeometry
 def unguarded_chunks(g: CooperativeGeometry, loaders: Sequence[Loader], piece: Piece) -> Value:
     chunks = piece.chunks
     if needs_guards(g, loaders):
-        depth = ir.minimum(*(loader.unguarded_depth(piece) for loader in loaders))
+        depth = functools.reduce(ir.minimum, (loader.unguarded_depth(piece) for loader in loaders))
         reachable = ir.ceil_div(ir.maximum(depth // g.solution.tile_k - piece.first_chunk, 0), piece.chunk_step)
         chunks = ir.minimum(reachable, chunks)
     return ir.select(piece.exists, chunks, 0) if g.solution.prefetch_across_tiles else chunks
 
 
 def needs_guards(g: CooperativeGeometry, loaders: Sequence[Loader]) -> bool:
-    return g.has_edge("k") or any(loader.may_overhang for loader in loaders)
+    return any(g.has_edge("k") or loader.may_overhang for loader in loaders)
 
 
 class Feed:
     """The next chunk of some operands. Past the last one, loads touch nothing."""
 
     def __init__(self, g: CooperativeGeometry, loaders: Sequence[Loader], piece: Piece, chunks: Value) -> None:
-        self.loaders = {loader.side: loader for loader in loaders}
+        self.loaders, self.piece = {loader.side: loader for loader in loaders}, piece
         self.is_disabled = "global_reads" in g.solution.disable
         self.streams = {loader.side: loader.stream(piece) for loader in loaders}
         self.left = ir.variable(chunks)  # Chunks not yet fetched.

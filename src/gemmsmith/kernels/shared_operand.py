@@ -40,7 +40,7 @@ class SharedOperand:
         self.start = 0 if side == g.shared_sides[0] else g.tiles["a"].size
         self.writes, self.reads = g.writes(side, self.tile), g.reads(side, self.tile)
         self.matrices, self.pattern = g.matrix_layout(side, self.tile), g.load_pattern(side)
-        self.write_offsets = thread_offsets(self.writes, self.writes.vectors.starts)
+        self.write_offsets = [] if side in g.moved else thread_offsets(self.writes, self.writes.vectors.starts)
         self.read_count, step_k = len(self.reads.vectors.starts), g.step_k // self.tile.interleave
         starts = [{**at, "k": at["k"] + step * step_k} for step in range(g.steps) for at in self.reads.vectors.starts]
         self.read_offsets = thread_offsets(self.reads, starts)

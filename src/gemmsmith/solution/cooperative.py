@@ -45,6 +45,11 @@ class CooperativeGeometry(Tiling):
     def is_copied(self, side: str) -> bool:
         return bool(self.solution.of("direct_to_shared", side))
 
+    @property
+    def moved(self) -> tuple[str, ...]:
+        """The tensors that a copy engine brings to shared memory, so that no thread loads them. See `mover`."""
+        return ()
+
     def skips_shared(self, side: str) -> bool:
         return bool(self.solution.of("direct_to_registers", side))
 
@@ -255,7 +260,7 @@ class CooperativeGeometry(Tiling):
         ahead = self.solution.prefetch_global
         if self.solution.stages or not ahead:
             return self.solution.stages or 1
-        least = ahead if any(map(self.is_copied, "ab")) else 1
+        least = ahead if self.moved or any(map(self.is_copied, "ab")) else 1
         return max(least, 2 if 2 * self.least_stage_bytes <= self.shared_limit else 1)
 
     @cached_property
@@ -264,6 +269,8 @@ class CooperativeGeometry(Tiling):
 
         def cost(side: str, tile: SharedTile) -> float:
             reading = self.reads(side, tile).passes(self.target, is_read=True) * self.steps
+            if side in self.moved:
+                return reading
             total = reading + self.writes(side, tile).passes(self.target, is_read=False)
             # A swizzle takes an address register for each step, but keeps a copied line within one row of banks.
             copies_lines = self.is_copied(side) and self.writes(side, tile).size == MAX_ACCESS_BYTES
@@ -296,8 +303,9 @@ class CooperativeGeometry(Tiling):
             layout, width, tensor = self.load_layout(side), self.access_width(side), self.kind.tensors[side]
             loads = layout.registers // width * solution.shared_parts * (self.steps if self.skips_shared(side) else 1)
             rows = len(set(layout.offsets(AXIS_OF[side])))
-            total += (rows if tensor.fastest == "k" else loads) * (2 - solution.buffer_load)
-            total += 0 if self.is_copied(side) else 9 + loads * ceil_div(width * tensor.dtype.bytes, 4)
+            if side not in self.moved:
+                total += (rows if tensor.fastest == "k" else loads) * (2 - solution.buffer_load)
+                total += 0 if self.is_copied(side) else 9 + loads * ceil_div(width * tensor.dtype.bytes, 4)
             if side in self.shared_sides:
                 fragment = ceil_div(self.read_layout(side).registers * self.shared_type(side).bytes, 4)
                 doubled = self.pairs_parts and self._is_first(side)

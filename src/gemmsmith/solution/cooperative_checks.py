@@ -10,8 +10,10 @@ _ABOUT_SHARED_MEMORY = ("direct_to_shared", "loads_coalesced", "wave_separate", 
 
 
 def cooperative_faults(g: CooperativeGeometry) -> Faults:
+    if g.declared.is_encoded:
+        yield "this loop cannot yet take block-scaled, sub-byte or sparse operands; use plain, dense ones"
     yield from _step_faults(g)
-    for side in "ab":
+    for side in (side for side in "ab" if side not in g.moved):
         yield from _load_faults(g, side)
         yield from _register_faults(g, side) if g.skips_shared(side) else _staging_faults(g, side)
         if g.is_copied(side):
@@ -113,7 +115,7 @@ def _copy_faults(g: CooperativeGeometry, side: str) -> Faults:
 
 def _pipeline_faults(g: CooperativeGeometry) -> Faults:
     solution, ahead = g.solution, g.solution.prefetch_global
-    copied = [side for side in "ab" if g.is_copied(side)]
+    copied = [side for side in "ab" if g.is_copied(side) or side in g.moved]
     if ahead > 2 and (not copied or len(copied) < len(g.shared_sides)):
         yield f"prefetch_global={ahead} needs direct_to_shared_a and direct_to_shared_b; without them use 2"
     if g.stages > 2 and not copied:

@@ -82,7 +82,7 @@ class Tiling:
     @cached_property
     def issued_instruction(self) -> MatrixInstruction:
         kind, solution = self.declared, self.solution
-        reads_shared = solution.loop == "copy_engine"
+        reads_shared = solution.loop == "copy_engine" and self.target.copy_engine == "tma"
         if solution.instruction is None and not reads_shared:
             return self._dot_product() or multiply_add(kind.acc_type.real, self.target.lanes)
         first, second = kind.factor_types
