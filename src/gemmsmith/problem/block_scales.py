@@ -6,7 +6,7 @@ BlockScales(Tensor(F32, "nk"), depth=128, rows=128)     # B as DeepSeek-V3 store
 
 from dataclasses import dataclass
 
-from gemmsmith.arithmetic import is_power_of_two
+from gemmsmith.arithmetic import ceil_div, is_power_of_two
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.dtypes import E8M0, F32, DType
 from gemmsmith.problem.tensor import Tensor
@@ -17,6 +17,7 @@ class BlockScales:
     tensor: Tensor  # It has its operand's axes, counted in blocks. The last block of an axis may be cut short.
     depth: int  # Elements of K that share a scale.
     rows: int = 1  # Rows of A, or columns of B, that share it.
+    interleave: int = 1  # With 4, memory is [block // 4][row][block % 4], and the stored row is 4 * row + block % 4.
 
     def __post_init__(self) -> None:
         if self.tensor.dtype not in (E8M0, F32):
@@ -25,6 +26,8 @@ class BlockScales:
             raise InvalidInput(
                 f"a block of {self.rows} x {self.depth} cannot be scaled; use powers of two, and 16 or more along K"
             )
+        if self.interleave != 1 and not (self.interleave == 4 and self.is_mx and self.tensor.fastest != "k"):
+            raise InvalidInput(f"interleave={self.interleave} must be 1, or 4 for MX scales whose slow axis is K")
 
     @property
     def is_mx(self) -> bool:
@@ -32,6 +35,10 @@ class BlockScales:
 
     def block(self, axis: str) -> int:
         return self.depth if axis == "k" else self.rows
+
+    def stored_size(self, axis: str, size: int) -> int:
+        blocks = ceil_div(size, self.block(axis))
+        return ceil_div(blocks, self.interleave) if axis == "k" else blocks * self.interleave
 
 
 # The type, depth and rows of each scheme that has a name.

@@ -15,8 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.problem.dtypes import DType
-
 GROUP = 4  # Elements of K, of which two are kept.
 METADATA_DEPTH = 8  # Elements of K that one byte of metadata describes.
 
@@ -40,11 +38,6 @@ def regrouped(codes: Any, bits: int, new_bits: int, xp: Any = np) -> Any:
             piece = piece | (old[..., index] << shift if shift >= 0 else old[..., index] >> -shift)
         new.append(piece & (2**new_bits - 1))
     return joined(xp.stack(new, -1))
-
-
-def code_values(dtype: DType) -> Any:
-    """The value of each code of a type of eight bits or fewer."""
-    return np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy).astype(np.float32)
 
 
 def metadata_of(positions: Any, xp: Any = np) -> Any:

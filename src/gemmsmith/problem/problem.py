@@ -111,6 +111,8 @@ class ProblemType:
                 raise Unsupported(f"block scales apply to sums in f32, not {self.acc_type}; use fp8 or another float")
             if scales and scales.rows > 1 and (side, self.ragged_axis) == ("a", "m"):
                 raise Unsupported(f"a group may start inside a block of {scales.rows} rows of A; scale each row")
+            if scales and scales.interleave > 1 and self.batching in ("ragged_m", "list"):
+                raise Unsupported("groups and lists take scales in plain order; use interleave=1")
         if self.is_encoded and self.ragged_axis == "k":
             raise Unsupported("groups along K may start inside a block or a byte; use plain, dense operands")
         if self.is_encoded and self.epilogue.bias_gradient and self.epilogue.bias_source != "d":
@@ -177,7 +179,7 @@ class ProblemType:
         """Those of `sizes` that are given, in the units that this tensor stores."""
         stored, side = dict(sizes), self.operand_of(name)
         if name.endswith("_scales") and (scales := self.scales(side)):
-            stored |= {axis: ceil_div(sizes[axis], scales.block(axis)) for axis in scales.tensor.axes if axis in sizes}
+            stored |= {axis: scales.stored_size(axis, sizes[axis]) for axis in scales.tensor.axes if axis in sizes}
         elif side and "k" in sizes:
             if name == "metadata" or name == self.sparse:
                 stored["k"] = ceil_div(sizes["k"], METADATA_DEPTH if name == "metadata" else 2)

@@ -5,19 +5,18 @@ with length one where a tensor has no such axis. Scales and metadata have their 
 every length is in stored units: a sub-byte operand is an array of bytes.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gemmsmith.problem import Problem, ProblemType, Strides, Tensor
-from gemmsmith.problem.dtypes import E8M0, U8, Array, DType, quantize
-from gemmsmith.problem.encoding import GROUP, code_values, joined, metadata_of, regrouped, spread
+from gemmsmith.problem.dtypes import Array, DType, quantize
 from gemmsmith.problem.reference import Expected, reference, widen
 from gemmsmith.problem.tensor import describe
 from gemmsmith.runtime.device import Device, Executable
 from gemmsmith.runtime.emulated import aligned_bytes
+from gemmsmith.runtime.host_encoded import decoded, fill_encoded
 from gemmsmith.runtime.prepared import Prepared
 
 POISON = 0xFF  # NaN in every float type but the FNUZ ones.
@@ -105,24 +104,13 @@ class HostCall:
         kind, parts = self.problem.type, []
         for views in self._products():
             inputs = {name: widen(view) for name, view in views.items() if name not in kind.outputs}
-            inputs |= {side: _decoded(views, kind, side) for side in "ab" if kind.is_encoded}
+            if kind.is_encoded:
+                inputs |= decoded(views, kind, "a") | decoded(views, kind, "b")
             inputs["a"] = np.broadcast_to(inputs["a"], (len(views["d"]), *inputs["a"].shape[1:]))
             parts += [(name, views[name], result) for name, result in reference(kind, inputs, self.scalars).items()]
         if peaks := [part for part in parts if part[0] == "amax"]:
             parts = [part for part in parts if part[0] != "amax"] + [max(peaks, key=lambda part: part[2].value)]
         return parts
-
-
-def _k_last(array: Array, side: str) -> Array:
-    """A view. It is its own inverse."""
-    return array if side == "a" else array.swapaxes(-1, -2)
-
-
-def _decoded(arrays: Mapping[str, Array], kind: ProblemType, side: str) -> Array:
-    """Every logical element of an operand, without its scales."""
-    values, dtype = _k_last(arrays[side], side), kind.tensors[side].dtype
-    values = widen(code_values(dtype)[regrouped(values, 8, dtype.bits)] if dtype.is_sub_byte else values)
-    return _k_last(spread(values, _k_last(arrays["metadata"], side)) if side == kind.sparse else values, side)
 
 
 def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
@@ -159,29 +147,13 @@ def _sample_values(chance: np.random.Generator, shape: tuple[int, ...], dtype: D
     return draws[0] + 1j * draws[1] if dtype.kind == "complex" else draws[0].astype(np.float64)
 
 
-def _sample_encoded(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, integers: bool) -> Array:
-    """Packed values, metadata or block scales, as their type says. K is the last axis."""
-    if dtype.is_sub_byte:
-        values = _sample_values(chance, (*shape[:-1], shape[-1] * 8 // dtype.bits), dtype, integers)
-        return regrouped(quantize(values if integers else 2 * values, dtype).view(np.uint8), dtype.bits, 8)
-    if dtype is U8:
-        pairs = np.array(list(itertools.combinations(range(GROUP), 2)), np.uint8)
-        return metadata_of(joined(chance.choice(pairs, (*shape[:-1], 2 * shape[-1]))))
-    # No scale equals the next along K, so a kernel that takes them in the wrong order is wrong.
-    choices = 3 if integers else 5
-    steps = chance.integers(1, choices, shape).cumsum(-1) + chance.integers(0, choices, (*shape[:-1], 1))
-    fractions = 0 if integers or dtype is E8M0 else chance.uniform(0, 0.5, shape)
-    return quantize(2.0 ** (steps % choices - choices // 2 + fractions), dtype)
-
-
 def sample_call(problem: Problem, seed: int = 0, *, integers: bool = False, **scalars: complex) -> HostCall:
     """Dense arrays of normal random values, or of small integers whose sums are exact in any order."""
     kind, chance, arrays = problem.type, np.random.default_rng(seed), {}
     for name, tensor in kind.tensors.items():
         arrays[name] = array = blank(problem, name, tensor)
         if (side := kind.operand_of(name)) and (name != side or tensor.dtype.is_sub_byte):
-            view = _k_last(array, side)
-            view[...] = _sample_encoded(chance, view.shape, tensor.dtype, integers)
+            fill_encoded(array, kind, name, chance, integers=integers)
         elif name not in kind.outputs:
             values = _sample_values(chance, array.shape, tensor.dtype, integers)
             array[...] = quantize(

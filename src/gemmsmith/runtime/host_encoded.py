@@ -1,0 +1,53 @@
+"""Packed values, block scales and metadata in a call on host arrays: making them up, and reading them back."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmsmith.problem import BlockScales, ProblemType
+from gemmsmith.problem.dtypes import E8M0, Array, quantize
+from gemmsmith.problem.encoding import GROUP, grouped, joined, metadata_of, regrouped, spread
+from gemmsmith.problem.reference import widen
+
+_PAIRS = np.array(list(itertools.combinations(range(GROUP), 2)), np.uint8)
+
+
+def _k_last(array: Array, side: str) -> Array:
+    """A view. It is its own inverse."""
+    return array if side == "a" else array.swapaxes(-1, -2)
+
+
+def decoded(arrays: Mapping[str, Array], kind: ProblemType, side: str) -> dict[str, Array]:
+    """An operand and its scales as the reference takes them."""
+    values, dtype = _k_last(arrays[side], side), kind.tensors[side].dtype
+    values = widen(regrouped(values, 8, dtype.bits).view(dtype.numpy) if dtype.is_sub_byte else values)
+    parts = {side: spread(values, _k_last(arrays["metadata"], side)) if side == kind.sparse else values}
+    if scales := kind.scales(side):
+        by_row = grouped(_k_last(widen(arrays[f"{side}_scales"]), side).swapaxes(1, 2), scales.interleave)
+        parts[f"{side}_scales"] = joined(by_row.swapaxes(1, 2))
+    return {name: _k_last(part, side) for name, part in parts.items()}
+
+
+def fill_encoded(array: Array, kind: ProblemType, name: str, chance: np.random.Generator, *, integers: bool) -> None:
+    side, dtype = kind.operand_of(name), kind.tensors[name].dtype
+    view = _k_last(array, side)
+    batch, rows, depth = view.shape
+    if name == "metadata":
+        view[...] = metadata_of(joined(chance.choice(_PAIRS, (batch, rows, 2 * depth))))
+    elif name == side:
+        shape = batch, rows, depth * 8 // dtype.bits
+        values = chance.integers(-3, 4, shape).astype(np.float64) if integers else chance.normal(0, 2, shape)
+        view[...] = regrouped(quantize(values, dtype).view(np.uint8), dtype.bits, 8)
+    elif scales := kind.scales(side):
+        view[...] = _sample_scales(scales, view.shape, chance, integers)
+
+
+def _sample_scales(scales: BlockScales, stored: tuple[int, ...], chance: np.random.Generator, integers: bool) -> Array:
+    """No scale equals the next along K, so a kernel that takes them in the wrong order is wrong."""
+    shape = stored[0], stored[1] // scales.interleave, stored[2] * scales.interleave
+    choices, dtype = 3 if integers else 5, scales.tensor.dtype
+    steps = chance.integers(1, choices, shape).cumsum(-1) + chance.integers(0, choices, (*shape[:-1], 1))
+    fractions = 0 if integers or dtype is E8M0 else chance.uniform(0, 0.5, shape)
+    values = quantize(2.0 ** (steps % choices - choices // 2 + fractions), dtype)
+    return grouped(values, scales.interleave).swapaxes(2, 3).reshape(stored)  # type: ignore[no-any-return]
