@@ -1,0 +1,34 @@
+"""Problems that are contractions, from an ordinary problem type and the sizes of the indices.
+
+    kind = contraction_type(dense_problem(1, 1, 1, F32).type, Contraction.of(a="ikl", b="ljk", d="ij"))
+    contraction_problem(kind, {"i": 64, "j": 32, "k": 3, "l": 8}).densely_packed()
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gemmsmith.problem.contraction import AXES, Bound, Contraction, Extents
+from gemmsmith.problem.problem import Problem, ProblemType
+
+
+def contraction_type(kind: ProblemType, contraction: Contraction) -> ProblemType:
+    """The types and epilogue of `kind`, for any sizes. A matrix that `kind` has as strided stays so."""
+    tensors = {}
+    for name, tensor in kind.tensors.items():
+        letters = contraction.indices_of(name)
+        axes = "".join(sorted(tensor.axes, key=lambda axis: letters.find(contraction.along(axis)[:1] or " ")))
+        leading, mirrored = contraction.along(axes[-1])[:1] if axes else "", getattr(contraction, f"mirrored_{name}", "")
+        dense = [letter for letter in letters if letter in contraction.batch + "".join(map(contraction.along, axes))]
+        is_unit = [leading] == dense[-1:] and leading not in mirrored + contraction.padded_indices(name)
+        tensors[name] = replace(tensor, axes=axes, strided=tensor.strided or bool(leading and not is_unit))
+    kind = replace(kind, contraction=contraction, batching="strided" if contraction.batch else "single")
+    return kind.with_tensors(tensors).for_any_size()
+
+
+def contraction_problem(kind: ProblemType, sizes: Mapping[str, int], bounds: Sequence[Bound] = ()) -> Problem:
+    assert kind.contraction
+    extents = Extents(tuple(sorted(sizes.items())), tuple(bounds))
+    m, n, k, batch = (extents.size(kind.contraction.along(axis)) for axis in AXES)
+    problem = Problem(kind, m, n, k, batch, extents)
+    extents.check(kind.contraction, problem.sizes)
+    return problem
