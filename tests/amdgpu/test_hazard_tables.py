@@ -33,23 +33,34 @@ def both(op, unit, defs, uses, mir, **more):
 
 def llvm_name(row):
     """LLVM's own names keep the spelling of the chip that first had the instruction."""
-    shape, suffix = re.fullmatch(r"(v_mfma_..._\d+x\d+x\d+)(?:_\d+b)?_?(.*)", row.mnemonic).groups()
+    shape, suffix = re.fullmatch(r"(v_\w+?_\d+x\d+x\d+)(?:_\d+b)?_?(.*)", row.mnemonic).groups()
     factor_bits = row.a.registers * row.a_type.bits
     if suffix == "f8f6f4":
-        return f"{shape.upper()}_F8F6F4_f8_f8_e64"
+        return f"{row.mnemonic.upper()}_f{row.a_type.bits}_f{row.b_type.bits}_e64"
+    if row.is_sparse:
+        return f"{row.mnemonic.upper()}_e64"
     suffix = "bf16_1k" if (suffix, factor_bits) == ("bf16", 64) else suffix
     return (shape + "_" * (row.a_type.is_fp8 or factor_bits == 128) + suffix).upper() + "_e64"
 
 
+def factors(row):
+    return [
+        register("v", first, layout.registers * dtype.bits // 32)
+        for first, layout, dtype in ((96, row.a, row.a_type), (112, row.b, row.b_type))
+    ]
+
+
 def mfma(row, first=0):
-    words, result = (
-        row.a.registers * row.a_type.bits // 32,
-        register("a", first, row.d.registers * row.acc_type.bits // 32),
-    )
-    fields = "0, 0" if "f8f6f4" in row.mnemonic else "0, 0, 0"
-    uses = register("v", 96, words), register("v", 112, words), result
-    mir = f"{{}} = {llvm_name(row)} {{}}, {{}}, {{}}, {fields}, implicit $mode"
-    return both(row.mnemonic, Unit.MATRIX, (result,), uses, mir, multiply=row)
+    result = register("a", first, row.d.registers * row.acc_type.bits // 32)
+    formats = [dict(re.findall(r"(\w+):(\d)", row.modifiers)).get(name, "0") for name in ("cbsz", "blgp")]
+    if row.is_sparse:
+        rest, fields = (V[90], result), "{}, 0, 0, {}"
+    elif row.is_scaled:
+        rest, fields = (result, V[90], V[91]), ", ".join(("{}", *formats, "{}, {}, 0, 0"))
+    else:
+        rest, fields = (result,), ", ".join(("{}", *formats, *["0"] * ("f8f6f4" not in row.mnemonic)))
+    mir = f"{{}} = {llvm_name(row)} {{}}, {{}}, {fields}, implicit $mode"
+    return both(row.mnemonic, Unit.MATRIX, (result,), (*factors(row), *rest), mir, multiply=row)
 
 
 def move(to, source):
@@ -96,7 +107,9 @@ def pairs(target):
         yield move(V[0], V[1]), move(A0, V[0])
         yield move(A0, V[0]), move(V[1], A0)
         yield move(V[0], A0), store(V[0])
-    for row in target.instructions:
+    for row in (*target.scaled_instructions[:1], *target.sparse_instructions[:1]):
+        yield move(V[90], V[0]), mfma(row)
+    for row in (*target.instructions, *target.scaled_instructions, *target.sparse_instructions):
         followers = [move(V[0], A0), move(A0, V[0]), mfma(row)]
         followers += [mfma(row, first=2)] * (row.d.registers > 1) + [store(A0)] * target.joint_register_file
         yield from ((mfma(row), second) for second in followers)

@@ -10,7 +10,6 @@ from gemmsmith.ir.asynchronous import (
     commit,
     copy_tile,
     copy_to_shared,
-    multiply,
     multiply_async,
     prefetch_tile,
     send,
@@ -81,6 +80,7 @@ from gemmsmith.ir.fold import (
     widen,
 )
 from gemmsmith.ir.fragment import Accumulator, Fragment, Number
+from gemmsmith.ir.matrix import multiply
 from gemmsmith.ir.memory import (
     Cache,
     Pointer,

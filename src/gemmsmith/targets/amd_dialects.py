@@ -28,6 +28,7 @@ class Dialect:
     scalar_sources: int = 1  # Scalar registers and literals that one vector instruction can read.
     long_literals: bool = False  # A 64-bit vector encoding can take a literal too.
     byte_selects: bool = True  # SDWA.
+    index_selector: str = "abid"  # The field that picks a sparse instruction's indices from their register.
     constant_scalar_offset: bool = True  # A buffer access's scalar offset may be a small constant.
     max_buffer_offset: int = 4095
     max_global_offset: int = 4095
@@ -125,6 +126,7 @@ GFX12 = replace(
     store_bits={"streaming": "th:TH_STORE_NT", "coherent": _DEVICE},
     atomic_bits=(_DEVICE, f"th:TH_ATOMIC_RETURN {_DEVICE}"),
     invalidate=(f"global_inv {_DEVICE}",),
+    index_selector="index_key",
     constant_scalar_offset=False,
     max_buffer_offset=2**23 - 1,
     max_global_offset=2**23 - 1,

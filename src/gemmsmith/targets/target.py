@@ -17,6 +17,12 @@ class MatrixInstruction:
     Layouts use the axes m, n and k. An instruction with several blocks also has the axis b: each
     block is a product of its own. One whose `d` has a single thread is a dot product or a packed
     multiply-add, which every lane runs for itself.
+
+    A scaled instruction multiplies each block of `scale_depth` values of K by an E8M0 byte. The registers
+    of `a_scales` and `b_scales` are those bytes, and their k is the block's first.
+
+    In a sparse instruction A keeps two of every four values of K, and the k of `a` and `indices` counts
+    only those. A register of `indices` is two bits: the place of that value among its four.
     """
 
     mnemonic: str  # Empty for a plain multiply-add.
@@ -34,6 +40,24 @@ class MatrixInstruction:
     reads_shared: bool = False  # It takes A and B from shared memory, and runs asynchronously.
     modifiers: str = ""  # What follows its operands, to say how they are read.
     short_accumulator: bool = False  # It keeps fewer bits of the running sum than acc_type has.
+    scale_depth: int = 0
+    a_scales: Layout | None = field(default=None, repr=False)
+    b_scales: Layout | None = field(default=None, repr=False)
+    indices: Layout | None = field(default=None, repr=False)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_depth > 0
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.indices is not None
+
+    @functools.cached_property
+    def extra_bytes(self) -> tuple[int, ...]:
+        """What a lane gives besides the factors: the scales of A and of B, or the indices."""
+        scales = (layout.registers for layout in (self.a_scales, self.b_scales) if layout)
+        return (self.indices.registers // 4,) if self.indices else tuple(scales)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -77,7 +101,9 @@ class Target:
     only_accumulator_registers: bool = False  # Matrix results cannot go to ordinary registers.
     registers_per_unit: int  # Over all the lanes of a compute unit.
     max_threads: int = 1024
-    instructions: tuple[MatrixInstruction, ...] = field(repr=False)
+    instructions: tuple[MatrixInstruction, ...] = field(repr=False)  # Dense, and without scales.
+    scaled_instructions: tuple[MatrixInstruction, ...] = field(default=(), repr=False)
+    sparse_instructions: tuple[MatrixInstruction, ...] = field(default=(), repr=False)
     lane_instructions: tuple[MatrixInstruction, ...] = field(default=(), repr=False)  # Dot and packed multiply-adds.
     packs: frozenset[DType]  # Types that one instruction rounds f32 to.
     unpacks: frozenset[DType]

@@ -118,7 +118,7 @@ def _needing_vector_file(inst: Inst) -> list[Ref]:
     if inst.unit is Unit.COMMENT:
         return []
     if inst.unit is Unit.MATRIX:
-        return inst.written
+        return inst.written + inst.read[2:]  # Only the factors can be anywhere.
     if inst.unit is Unit.LDS and inst.offset is not None:
         return inst.read[:1]
     if inst.unit is Unit.LOAD and "atomic" not in inst.op:

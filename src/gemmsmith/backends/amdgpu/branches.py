@@ -5,7 +5,7 @@ from itertools import count
 
 from gemmsmith.backends.amdgpu.machine import Inst, Program, Unit
 
-LONGEST_INSTRUCTION_BYTES = 12
+LONGEST_INSTRUCTION_BYTES = 16
 REACH = 4 * (2**15 - 1) // LONGEST_INSTRUCTION_BYTES  # In instructions.
 
 

@@ -1,13 +1,20 @@
 """Instruction selection: control flow here, and a rule for every other operation."""
 
-from gemmsmith.backends.amdgpu import select_arithmetic, select_atomics, select_conversions, select_memory
+from gemmsmith.backends.amdgpu import (
+    select_arithmetic,
+    select_atomics,
+    select_conversions,
+    select_matrix,
+    select_memory,
+)
 from gemmsmith.backends.amdgpu.emitter import RULES, Emitter, selects
 from gemmsmith.backends.amdgpu.machine import Inst, Loop, Program, Ref, Unit, new
 from gemmsmith.errors import Unsupported
 from gemmsmith.ir import PRED, Block, Kernel, Op
 from gemmsmith.targets import AmdTarget
 
-RULE_MODULES = (select_arithmetic, select_atomics, select_conversions, select_memory)  # Importing them fills RULES.
+# Importing them fills RULES.
+RULE_MODULES = (select_arithmetic, select_atomics, select_conversions, select_matrix, select_memory)
 LONGEST_UNSKIPPED_BLOCK = 8
 ARGUMENT_BATCH_REACH = 120  # Instructions by which the load of an argument may move up.
 _PER_LANE = (Unit.VALU, Unit.LDS, Unit.LOAD, Unit.STORE)

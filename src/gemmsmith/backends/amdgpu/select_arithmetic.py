@@ -1,4 +1,4 @@
-"""Instructions for arithmetic, moves and multiplies."""
+"""Instructions for arithmetic and moves."""
 
 from gemmsmith.backends.amdgpu.emitter import ALL_ONES, Emitter, selects
 from gemmsmith.backends.amdgpu.machine import Ref, Source, Unit, file_of, new
@@ -192,7 +192,8 @@ def _clearing_multiply(e: Emitter, var: Value) -> MatrixInstruction | None:
     instruction = e.sharing.multiplied_by.get(var)
     if not (instruction and instruction.d.threads > 1 and e.target.joint_register_file) or e.masked:
         return None
-    return instruction if instruction.cycles <= var.type.words * e.target.vector_issue_cycles else None
+    is_plain = not (instruction.modifiers or instruction.extra_bytes)
+    return instruction if is_plain and instruction.cycles <= var.type.words * e.target.vector_issue_cycles else None
 
 
 @selects("assign")
@@ -215,29 +216,3 @@ def _declare(e: Emitter, op: Op) -> None:
     """Marks where the variable's life begins, which matters if it is first written inside a loop."""
     if op.results[0].type.words:
         e.emit("", Unit.COMMENT).tied = (e.place(op.results[0]),)
-
-
-@selects("multiply")
-def _multiply(e: Emitter, op: Op) -> None:
-    instruction, acc = op.attrs["instruction"], e.place(op.args[0])
-    a, b = (e.in_vector(e.source(factor), factor.type.words) for factor in op.args[1:])
-    is_matrix, start = instruction.d.threads > 1, len(e.code)
-    if (acc.reg.file == "a") != is_matrix and (not is_matrix or e.target.only_accumulator_registers):
-        needed = "accumulator" if is_matrix else "ordinary"
-        raise Unsupported(f"on {e.target.name} this instruction adds only into {needed} registers; keep the sum there")
-    if instruction.mnemonic and (is_matrix or instruction.n == 1):
-        inst = e.emit(instruction.mnemonic, Unit.MATRIX if is_matrix else Unit.DOT, (acc,), (a, b, acc))
-        inst.modifiers = instruction.modifiers
-    elif instruction.mnemonic:
-        for column in range(2):
-            sums = acc.part(column * a.size, a.size)
-            inst = e.emit(instruction.mnemonic, Unit.VALU, (sums,), (a, b, sums))
-            inst.modifiers = f"op_sel:[0,{column},0] op_sel_hi:[1,{column},1]"
-    elif instruction.acc_type.kind == "int":  # The factors were 8-bit.
-        e.valu("v_mad_i32_i24", acc, a, b, acc)
-    elif instruction.acc_type.name == "f32" and "v_fmac_f32" in e.target.extras:
-        e.valu("v_fmac_f32", acc, a, b).implied = (acc,)
-    else:
-        e.valu(f"v_fma_{instruction.acc_type}", acc, a, b, acc)
-    for inst in e.code[start:]:
-        inst.multiply = instruction

@@ -1,15 +1,14 @@
-"""The meaning of arithmetic, conversions and multiplies on registers."""
+"""The meaning of arithmetic and conversions."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gemmsmith.ir.core import F32, I32, PRED, TOKEN, Op
+from gemmsmith.ir.interpreter.matrix import accumulated, decoded, positions  # noqa: F401
 from gemmsmith.ir.interpreter.state import NUMPY_TYPES, Wave, as_words, filled, from_words, runs
-from gemmsmith.problem.dtypes import TF32, Array, DType
-from gemmsmith.targets import Layout, MatrixInstruction
+from gemmsmith.problem.dtypes import Array
 
 POISON = 0x7FC0DEAD
 
@@ -115,47 +114,3 @@ def _assign(w: Wave, op: Op) -> None:
     rows = as_words(w.per_lane(var)).copy()
     rows[first : first + source.type.words] = as_words(w[source])
     return w.set(var, from_words(rows, var.type))
-
-
-@functools.cache
-def positions(layout: Layout, axes: str, first_thread: int, lanes: int) -> tuple[Array, ...]:
-    """For each axis, the position of every [lane, register]."""
-    threads = first_thread + np.arange(lanes)
-    origins = (np.broadcast_to(layout.origin(axis, threads), lanes)[:, None] for axis in axes)
-    return tuple(origin + np.array(layout.offsets(axis)) for origin, axis in zip(origins, axes, strict=True))
-
-
-def decoded(data: Array, dtype: DType) -> Array:
-    data = data.view(np.uint32) & np.uint32(0xFFFFE000) if dtype is TF32 else data
-    return data.view(dtype.numpy).astype(np.float64)
-
-
-def accumulated(instruction: MatrixInstruction, before: Array, product: Array) -> Array:
-    """The bytes of the accumulator, once `product` is added to those in `before`."""
-    total = decoded(before, instruction.acc_type)[:, : product.shape[1]] + product
-    total = total.astype(np.int64) if instruction.acc_type.kind == "int" else total
-    return np.ascontiguousarray(total, instruction.acc_type.numpy).view(np.uint8)
-
-
-@functools.cache
-def _register_pairs(instruction: MatrixInstruction) -> list[list[tuple[int, int]]]:
-    """For each result of a single thread's instruction, the registers of A and B whose products it sums."""
-    a, b, d = (
-        list(zip(*map(layout.offsets, axes), strict=True))
-        for layout, axes in ((instruction.a, "mk"), (instruction.b, "kn"), (instruction.d, "mn"))
-    )
-    return [[(a.index((m, k)), b.index((k, n))) for k in range(instruction.k)] for m, n in d]
-
-
-@runs("multiply")
-def _multiply(w: Wave, op: Op) -> None:
-    instruction, (acc, a, b) = op.attrs["instruction"], map(w.bytes, op.args)
-    x, y = decoded(a, instruction.a_type), decoded(b, instruction.b_type)
-    if instruction.d.threads == 1:
-        product = np.stack([sum(x[:, i] * y[:, j] for i, j in pairs) for pairs in _register_pairs(instruction)], axis=1)
-    else:
-        blocks, m, n, k = instruction.blocks, instruction.m, instruction.n, instruction.k
-        left, right = np.empty((blocks, m, k)), np.empty((blocks, k, n))
-        left[positions(instruction.a, "bmk", 0, w.lanes)], right[positions(instruction.b, "bkn", 0, w.lanes)] = x, y
-        product = (left @ right)[positions(instruction.d, "bmn", 0, w.lanes)]
-    w.set_bytes(op.results[0], slice(None), accumulated(instruction, acc, product))

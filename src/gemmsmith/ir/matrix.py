@@ -1,0 +1,39 @@
+"""The multiply on registers: dense, block-scaled or sparse."""
+
+from gemmsmith.errors import InvalidInput
+from gemmsmith.ir.builder import current
+from gemmsmith.ir.core import Value, Var, words
+from gemmsmith.ir.fold import extract
+from gemmsmith.ir.packing import Bytes, gather
+from gemmsmith.targets import MatrixInstruction
+
+
+def multiply(
+    instruction: MatrixInstruction,
+    acc: Var,
+    a: Value,
+    b: Value,
+    *,
+    scales: tuple[Bytes, Bytes] | None = None,
+    indices: Bytes | None = None,
+) -> None:
+    """acc += a @ b.
+
+    A scaled instruction takes the `scales` of A and B, and a sparse one the `indices` of A's kept values. Each names
+    the first of the lane's bytes, and the others follow it. The operation's `starts` are their offsets within a word.
+    """
+    extras, sizes = [*(scales or ()), *([indices] if indices else ())], instruction.extra_bytes
+    if (scales is not None, indices is not None) != (instruction.is_scaled, instruction.is_sparse):
+        takes = "scales" if instruction.is_scaled else "indices" if instruction.is_sparse else "only two factors"
+        raise InvalidInput(f"{instruction.mnemonic or 'a multiply-add'} takes {takes}; pass exactly those")
+    placed = [_in_its_words(extra, size) for extra, size in zip(extras, sizes, strict=True)]
+    args, starts = (acc, a, b, *[extra.value for extra in placed]), [extra.offset for extra in placed]
+    current().emit("multiply", args, (acc,), pure=True, instruction=instruction, starts=starts)
+
+
+def _in_its_words(first: Bytes, size: int) -> Bytes:
+    """Just the words that hold `size` bytes, which then start at a multiple of their size."""
+    value, offset = first
+    if offset % min(size, 4):
+        return Bytes(gather([Bytes(value, offset + byte) for byte in range(size)], 1), 0)
+    return Bytes(extract(value, offset // 4, words(max(size // 4, 1))), offset % 4)
