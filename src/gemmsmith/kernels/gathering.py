@@ -12,6 +12,8 @@ import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.ir import Operand, Pointer, Value
+from gemmsmith.kernels.arguments import Product
+from gemmsmith.kernels.indices import Indices
 from gemmsmith.kernels.loader import Loader, Stream
 from gemmsmith.kernels.work import Piece
 
@@ -20,7 +22,8 @@ from gemmsmith.kernels.work import Piece
 class _Element(Pointer):
     """Where a vector's row starts, and what it takes to find the vector in any chunk."""
 
-    piece: Piece
+    product: Product
+    indices: Indices
     row: Value
     depth: Operand  # Within the chunk.
 
@@ -46,18 +49,16 @@ class GatheringLoader(Loader):
             row = ir.minimum(within, last) + piece.corner[self.axis]
             depth = (ir.first_lane(ir.as_value(depth)) if self._waves_share_depths else depth) + (skipped + further)
             offset = indices.offset(self.tensor, self.axis, row, wide=self.wide)
-            if self.wide:
-                return _Element(view.address + offset, piece=piece, row=row, depth=depth)
-            lowest = view.address - ir.widen(indices.below)
-            return _Element(lowest, offset + indices.below, piece=piece, row=row, depth=depth)
+            base = view.address + offset if self.wide else view.address - ir.widen(indices.below)
+            lane_offset = 0 if self.wide else offset + indices.below
+            return _Element(base, lane_offset, product=piece.product, indices=indices, row=row, depth=depth)
 
         elements = [[element(start, skipped) for start in self.vectors.starts] for skipped in self.depths]
         return Stream(ir.widen(piece.first_chunk * tile_k), ir.widen(piece.chunk_step * tile_k), elements)
 
     def pointer(self, offset: Pointer, address: Value, is_open: Value) -> Pointer:
         assert isinstance(offset, _Element)
-        product, depth = offset.piece.product, ir.extract(address, 0) + offset.depth
-        indices = product.indices(self.side)
+        product, indices, depth = offset.product, offset.indices, ir.extract(address, 0) + offset.depth
         along_k = indices.offset(self.tensor, "k", depth, wide=self.wide)
         mask = indices.is_inside({"batch": product.index, self.axis: offset.row, "k": depth})
         mask = mask & (depth < product.size("k")) if self.g.has_edge("k") else mask

@@ -86,7 +86,10 @@ def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[st
         arguments[f"{name}.below"] = min(-lowest, _SIGN - 1)
     for number, (padding, bound) in enumerate(zip(contraction.padded, extents.bounds, strict=True)):
         arguments |= {f"pad{number}.{letter}": step for letter, step in zip(padding.indices, bound.steps, strict=True)}
-        arguments |= {f"pad{number}.start": bound.start % 2**32 - _SIGN, f"pad{number}.end": max(bound.length, 0) - _SIGN}
+        arguments |= {
+            f"pad{number}.start": bound.start % 2**32 - _SIGN,
+            f"pad{number}.end": max(bound.length, 0) - _SIGN,
+        }
     return arguments
 
 

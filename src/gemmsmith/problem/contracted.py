@@ -1,7 +1,7 @@
 """Problems that are contractions, from an ordinary problem type and the sizes of the indices.
 
-    kind = contraction_type(dense_problem(1, 1, 1, F32).type, Contraction.of(a="ikl", b="ljk", d="ij"))
-    contraction_problem(kind, {"i": 64, "j": 32, "k": 3, "l": 8}).densely_packed()
+kind = contraction_type(dense_problem(1, 1, 1, F32).type, Contraction.of(a="ikl", b="ljk", d="ij"))
+contraction_problem(kind, {"i": 64, "j": 32, "k": 3, "l": 8}).densely_packed()
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,10 @@ def contraction_type(kind: ProblemType, contraction: Contraction) -> ProblemType
     for name, tensor in kind.tensors.items():
         letters = contraction.indices_of(name)
         axes = "".join(sorted(tensor.axes, key=lambda axis: letters.find(contraction.along(axis)[:1] or " ")))
-        leading, mirrored = contraction.along(axes[-1])[:1] if axes else "", getattr(contraction, f"mirrored_{name}", "")
+        leading, mirrored = (
+            contraction.along(axes[-1])[:1] if axes else "",
+            getattr(contraction, f"mirrored_{name}", ""),
+        )
         dense = [letter for letter in letters if letter in contraction.batch + "".join(map(contraction.along, axes))]
         is_unit = [leading] == dense[-1:] and leading not in mirrored + contraction.padded_indices(name)
         tensors[name] = replace(tensor, axes=axes, strided=tensor.strided or bool(leading and not is_unit))

@@ -74,7 +74,9 @@ def coalescing_order(contraction: Contraction, extents: Extents, axes: str, stri
     return "".join(sorted(axes, key=sectors_per_element, reverse=True))
 
 
-def joins(contraction: Contraction, extents: Extents, name: str, tensor: Tensor, strides: IndexStrides) -> Iterator[str]:
+def joins(
+    contraction: Contraction, extents: Extents, name: str, tensor: Tensor, strides: IndexStrides
+) -> Iterator[str]:
     """The entries of `Contraction.joined` that hold for this tensor."""
     steps, padded = dict(strides.by_index), contraction.padded_indices(name)
     for axis in (*tensor.axes, "batch"):

@@ -61,7 +61,9 @@ class _Places:
         letters, steps = "".join(each[::-1] for each in self.letters), dict(self.strides.by_index)
         shape = [self.problem.index_extents.size(letter) for letter in letters]
         first = flat[self.strides.start // flat.itemsize :]
-        return np.lib.stride_tricks.as_strided(first.view(f"V{flat.itemsize}"), shape, [*map(steps.__getitem__, letters)]).view(flat.dtype)
+        return np.lib.stride_tricks.as_strided(
+            first.view(f"V{flat.itemsize}"), shape, [*map(steps.__getitem__, letters)]
+        ).view(flat.dtype)
 
 
 @dataclass(frozen=True)
