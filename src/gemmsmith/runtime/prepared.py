@@ -66,11 +66,11 @@ def kernel_sources(g: Geometry) -> dict[str, KernelSource]:
         key, build = kernel_key(shared, role), functools.partial(build_kernel, shared, role)
 
         def compile() -> CompiledKernel:
-            return active_libraries().kernel(key) or cached(key, g.target, lambda: compile_kernel(build(), g.target))
+            return cached(key, g.target, lambda: compile_kernel(build(), g.target))
 
         return KernelSource(key, build, compile)
 
-    return {role: source(role) for role in roles(shared)}
+    return active_libraries().sources(shared) or {role: source(role) for role in roles(shared)}
 
 
 def prepare(
