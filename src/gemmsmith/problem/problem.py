@@ -19,6 +19,7 @@ from typing import Any, Literal
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.errors import InvalidInput, Unsupported, unknown
 from gemmsmith.problem.block_scales import SCALINGS, BlockScales
+from gemmsmith.problem.contraction import Contraction, Extents, extents_or_flat
 from gemmsmith.problem.dtypes import (
     BF16,
     C64,
@@ -37,6 +38,7 @@ from gemmsmith.problem.dtypes import (
 from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.problem.epilogue import TENSOR_FIELDS, Epilogue
 from gemmsmith.problem.expression import walk
+from gemmsmith.problem.indexed import dense_index_strides, describe_indexed
 from gemmsmith.problem.tensor import MAX_ALIGN, Strides, Tensor, describe, packed_strides
 
 MAX_SIZE = 2**31 - 2**16  # Kernels count in 32 bits, and round sizes up to whole tiles.
@@ -74,6 +76,7 @@ class ProblemType:
     scales_b: BlockScales | None = None
     sparse: Literal["", "a", "b"] = ""  # This operand holds two of each four values along K,
     metadata: Tensor | None = None  # and this says which.
+    contraction: Contraction | None = None  # M, N, K and the batch are each made of several indices.
 
     def __post_init__(self) -> None:
         self._check_encoding()
@@ -246,6 +249,7 @@ class Problem:
     n: int
     k: int
     batch: int = 1
+    extents: Extents | None = None  # Of a contraction's indices.
 
     def __post_init__(self) -> None:
         for axis, size in self.sizes.items():
@@ -267,6 +271,11 @@ class Problem:
         products = 1 if self.type.ragged_axis else self.batch
         return 2 * self.type.acc_type.parts**2 * self.m * self.n * self.k * products
 
+    @property
+    def index_extents(self) -> Extents:
+        assert self.type.contraction
+        return extents_or_flat(self.type.contraction, self.extents, self.sizes)
+
     def batches_of(self, name: str) -> int:
         return self.batch if self.type.has_batches(name) else 1
 
@@ -276,6 +285,8 @@ class Problem:
     def dense_strides(self, name: str) -> Strides:
         """Scales that run along M or N are padded, so that a copy engine can start at any block of K."""
         tensor = self.type.tensors[name]
+        if self.type.contraction:
+            return dense_index_strides(self.type.contraction, self.index_extents, name, tensor)
         is_padded = name.endswith("_scales") and tensor.fastest != "k"
         return packed_strides(tensor, self.stored_sizes(name), pad_to=MAX_ALIGN if is_padded else 1)
 
@@ -283,6 +294,10 @@ class Problem:
         """The same product on freshly allocated tensors, with the alignment that those have."""
         tensors = {}
         for name, tensor in self.type.tensors.items():
+            if contraction := self.type.contraction:
+                strides = dense_index_strides(contraction, self.index_extents, name, tensor)
+                tensors[name] = describe_indexed(contraction, self.index_extents, name, tensor, strides, address=0)
+                continue
             found = describe(tensor.dtype, tensor.axes, self.stored_sizes(name), self.dense_strides(name), address=0)
             if found.axes != tensor.axes:  # An axis of length one: either order describes it.
                 found = replace(tensor, align=tensor.dtype.bytes, whole=tensor.dtype.bytes, far=found.far)

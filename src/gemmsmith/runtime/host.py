@@ -149,6 +149,10 @@ def _sample_values(chance: np.random.Generator, shape: tuple[int, ...], dtype: D
 
 def sample_call(problem: Problem, seed: int = 0, *, integers: bool = False, **scalars: complex) -> HostCall:
     """Dense arrays of normal random values, or of small integers whose sums are exact in any order."""
+    if problem.type.contraction:
+        from gemmsmith.runtime.host_contraction import sample_contraction  # It builds on this module.
+
+        return sample_contraction(problem, seed, strides=None, integers=integers, **scalars)
     kind, chance, arrays = problem.type, np.random.default_rng(seed), {}
     for name, tensor in kind.tensors.items():
         arrays[name] = array = blank(problem, name, tensor)
