@@ -7,6 +7,8 @@ With prefetch_global=P, the pass that multiplies chunk i fetches chunk i + P:
     through registers, P = 2    write to the next stage at the turn, and load into the freed registers
     copied, P < stages          copy, at the start of the pass, into a stage that is free
     copied, P = stages          copy, just after the turn, into the stage that it freed
+
+What the Tensor Data Mover brings counts as copied.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,10 +18,11 @@ from gemmsmith import ir
 from gemmsmith.ir import Bytes, Operand, Value, Var
 from gemmsmith.kernels.feed import Feed
 from gemmsmith.kernels.loader import Loader
+from gemmsmith.kernels.mover import MovedOperand, Moves
 from gemmsmith.kernels.omissions import Omissions
 from gemmsmith.kernels.shared_operand import SharedOperand
 from gemmsmith.kernels.work import Piece
-from gemmsmith.solution import CooperativeGeometry
+from gemmsmith.solution import CooperativeGeometry, MoverGeometry
 
 Registers = dict[str, list[list[Var]]]  # By operand and slice.
 
@@ -29,17 +32,22 @@ class SharedTiles:
 
     def __init__(self, g: CooperativeGeometry, loaders: Mapping[str, Loader], omit: Omissions) -> None:
         self.g, self.omit, self.buffer = g, omit, ir.shared("tiles", g.stages * g.stage_bytes)
-        self.loaders = {side: loaders[side] for side in g.shared_sides}
+        self.loaders = {side: loaders[side] for side in g.shared_sides if side not in g.moved}
         self.operands = {side: SharedOperand(g, side, self.buffer) for side in g.shared_sides}
         copied = [side for side in g.shared_sides if g.is_copied(side) and "global_reads" not in omit]
-        self.copies = [(side, vector) for side in copied for vector in range(len(loaders[side].vectors.starts))]
+        self.vectors = [(side, vector) for side in copied for vector in range(len(loaders[side].vectors.starts))]
+        self.moved: list[MovedOperand] = []
+        if isinstance(g, MoverGeometry) and "global_reads" not in omit:
+            self.moved = [MovedOperand(g, name, self.operands[name]) for name in g.moved]
+        self.copies = bool(self.vectors or self.moved)
 
     def registers(self) -> Registers:
         return {side: loader.registers() for side, loader in self.loaders.items() if not self.g.is_copied(side)}
 
     def barrier(self) -> None:
+        """A cluster meets as a whole, so that its requests for one tile come close enough together to be merged."""
         if self.operands and "waits" not in self.omit:
-            ir.barrier()
+            (ir.cluster_barrier if self.g.solution.cluster > 1 else ir.barrier)()
 
     def write(self, side: str, elements: Sequence[Bytes], stage: Operand) -> None:
         if "shared_writes" in self.omit:
@@ -52,8 +60,11 @@ class SharedTiles:
         loaders = {} if "global_reads" in self.omit else self.loaders
         loaded = {side: loader.load_guarded(piece, depth) for side, loader in loaders.items()}
         self.barrier()
+        Moves(self.moved, piece, depth // self.g.stage_k).move(0)
         for side, loader in loaders.items():
             self.write(side, loader.elements(*loaded[side]), 0)
+        if self.moved:
+            ir.wait(ir.commit("copy"))
         self.barrier()
         straddling = [loader for loader in loaders.values() if loader.can_straddle and "shared_writes" not in self.omit]
         for loader in straddling:
@@ -69,6 +80,7 @@ class Stages:
     def __init__(self, tiles: SharedTiles, feed: Feed, registers: Registers) -> None:
         self.g, self.tiles, self.feed, self.registers = tiles.g, tiles, feed, registers
         self.ahead, self.last_part = self.g.solution.prefetch_global, self.g.solution.shared_parts - 1
+        self.moves = Moves(tiles.moved, feed.piece, feed.piece.first_chunk)
         self.fetched = 0  # Chunks fetched before the loop.
         self.reading: Operand = 0
         self.filling: Operand = 0
@@ -84,9 +96,14 @@ class Stages:
             self.tiles.write(side, self.tiles.loaders[side].elements(slices[part]), stage)
 
     def _copy(self, stage: Operand) -> None:
-        for side, vector in self.tiles.copies:
+        for side, vector in self.tiles.vectors:
             start = self.tiles.loaders[side].vectors.starts[vector]
             self.tiles.operands[side].copy(vector, start, self.feed.pointer(side, vector), stage)
+        self.moves.move(stage, self.feed.left > 0)
+
+    def _advance(self) -> None:
+        self.feed.advance()
+        self.moves.advance()
 
     def _commit(self) -> list[Value]:
         return [ir.commit("copy")] if self.tiles.copies else []
@@ -105,7 +122,7 @@ class Stages:
     def fill(self) -> None:
         """After `fetch_first`: make the first stage ready to read, and get the loads ahead."""
         g, tokens = self.g, self._commit()
-        self.feed.advance()
+        self._advance()
         if g.solution.takes_many_tiles and not self.tiles.copies:
             self.tiles.barrier()
         self._write(0, 0)
@@ -114,7 +131,7 @@ class Stages:
             self._load()
             self._copy(chunk * g.stage_bytes)
             tokens += self._commit()
-            self.feed.advance()
+            self._advance()
         self._wait(tokens)
         self.tiles.barrier()
         self.in_flight = [ir.variable(token) for token in tokens[1:]]
@@ -142,13 +159,13 @@ class Stages:
         if fetches and self.ahead > 1:
             self._load()
         if fetches and not (copies_late and self.tiles.copies):
-            self.feed.advance()
+            self._advance()
         self._wait(tokens)
         self.tiles.barrier()
         if copies_late and self.tiles.copies:
             self._copy(self.filling)
             tokens += self._commit()
-            self.feed.advance()
+            self._advance()
         self._move_on(self.filling)
         for variable, (_, token) in zip(self.in_flight, pairwise(tokens), strict=True):
             variable.set(token)
@@ -167,7 +184,7 @@ class Stages:
         tokens = self._commit()
         self._write(part, 0)
         if part == 0:
-            self.feed.advance()
+            self._advance()
         self._wait(tokens)
         self.tiles.barrier()
 

@@ -2,7 +2,8 @@
 
 from gemmsmith.solution.checks import Geometry, geometry
 from gemmsmith.solution.cooperative import CooperativeGeometry
+from gemmsmith.solution.mover import MoverGeometry
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.ring import RingGeometry
 
-__all__ = ["CooperativeGeometry", "Geometry", "RingGeometry", "Solution", "geometry"]
+__all__ = ["CooperativeGeometry", "Geometry", "MoverGeometry", "RingGeometry", "Solution", "geometry"]

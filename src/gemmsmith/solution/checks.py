@@ -9,6 +9,8 @@ from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.cooperative_checks import cooperative_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
+from gemmsmith.solution.mover import MoverGeometry
+from gemmsmith.solution.mover_checks import mover_faults
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.requirements import requirement_faults
 from gemmsmith.solution.ring import RingGeometry
@@ -43,6 +45,9 @@ def geometry(kind: ProblemType, solution: Solution, target: Target) -> Geometry:
     if solution.loop == "cooperative":
         derived = CooperativeGeometry(kind, solution, target)
         loop_faults = cooperative_faults(derived)
+    elif target.copy_engine == "tdm":
+        derived = MoverGeometry(kind, solution, target)
+        loop_faults = mover_faults(derived)
     else:
         derived = RingGeometry(kind, solution, target)
         loop_faults = ring_faults(derived)
@@ -84,6 +89,13 @@ def _tiling_faults(g: Tiling) -> Faults:
 
 def _tensor_faults(g: Tiling) -> Faults:
     solution = g.solution
+    for side in "ab":
+        scales = g.declared.scales(side)
+        if scales and scales.interleave > 1 and not (isinstance(g, MoverGeometry) and f"{side}_scales" in g.moved):
+            yield (
+                f"the scales of {side.upper()} are interleaved, which only a Tensor Data Mover reads, in whole groups "
+                f"of {scales.interleave * scales.depth} along K; use it with such a tile_k, or pass plain scales"
+            )
     for name, tensor in g.declared.tensors.items():
         if tensor.align < tensor.dtype.bytes and not g.target.unaligned_access:
             yield f"{g.target.name} needs {name} aligned to its {tensor.dtype.bytes}-byte elements; pass a copy of it"

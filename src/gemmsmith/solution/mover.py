@@ -63,7 +63,9 @@ class MoverGeometry(CooperativeGeometry):
     def moved(self) -> tuple[str, ...]:
         """Scales and metadata go with their operand, where a stage holds them just as they are stored."""
         operands = self.solution.engine_operands
-        others = (name for name in self.shared_sides if name not in ("a", "b") and self.kind.operand_of(name) in operands)
+        others = (
+            name for name in self.shared_sides if name not in ("a", "b") and self.kind.operand_of(name) in operands
+        )
         return (*operands, *filter(self._goes_along, others))
 
     def _goes_along(self, name: str) -> bool:

@@ -26,7 +26,7 @@ def _option_faults(g: MoverGeometry) -> Faults:
             "drop it"
         )
     if not set(solution.engine_iterate) <= set(operands):
-        yield f"engine_iterate={solution.engine_iterate} names an operand that engine_operands={operands} lacks; drop it"
+        yield f"engine_iterate={solution.engine_iterate} names more than engine_operands={operands}; drop it"
     if solution.stagger > 1:
         yield f"stagger={solution.stagger} is for loads by threads; drop it, or use loop=cooperative"
     if solution.shared_parts > 1:
@@ -42,7 +42,7 @@ def _operand_faults(g: MoverGeometry, side: str) -> Faults:
     remedy = f"use pack_{side}=True, engine_operands={other} or loop=cooperative"
     for parameter in _ABOUT_THREADS:
         if value := solution.of(parameter, side):
-            yield f"{parameter}_{side}={value} is for an operand that threads load; drop it, or use engine_operands={other}"
+            yield f"{parameter}_{side}={value} is for loads by threads; drop it, or use engine_operands={other}"
     if tensor.backwards:
         yield f"the copy engine takes only positive strides, which those of {side.upper()} are not; {remedy}"
     if g.converts(side):
@@ -50,7 +50,7 @@ def _operand_faults(g: MoverGeometry, side: str) -> Faults:
     if g.interleave(side) > 1:
         yield f"k_interleave={solution.k_interleave} reorders {side.upper()}, which the copy engine cannot; drop it"
     if side in solution.engine_iterate and g.moves_elements(side):
-        yield f"engine_iterate={solution.engine_iterate} needs {side.upper()} contiguous along a line of its tile; drop it"
+        yield f"engine_iterate={solution.engine_iterate} needs {side.upper()} contiguous along its lines; drop it"
 
 
 def _padding_faults(g: MoverGeometry, name: str) -> Faults:
@@ -67,7 +67,9 @@ def _padding_faults(g: MoverGeometry, name: str) -> Faults:
         return
     tile = next((tile for tile in tiles if tile.padding), tiles[0])
     if tile.pad and tile.pad not in PAD_BYTES:
-        nearest = min((size for size in PAD_BYTES if size % tile.dtype.bytes == 0), key=lambda size: abs(size - tile.pad))
+        nearest = min(
+            (size for size in PAD_BYTES if size % tile.dtype.bytes == 0), key=lambda size: abs(size - tile.pad)
+        )
         yield (
             f"{pad_name}={pad} is {tile.pad} bytes, but a descriptor pads a multiple of 4 up to {PAD_BYTES[-1]}; "
             f"the nearest is {nearest // tile.dtype.bytes}"
