@@ -17,7 +17,7 @@ from gemmsmith.targets import target_named
 from gemmsmith.targets.amd import AMD_TARGETS
 
 NAMES = [target.name for target in AMD_TARGETS]
-FAMILIES = ["gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"]
+FAMILIES = ["gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250"]
 
 
 def checked(name, problem, **fixed):
@@ -33,7 +33,7 @@ def test_work_groups_hand_partial_sums_to_each_other(name):
     checked(name, problem, tile_k=32, stream_k=2, grid=3)
 
 
-@pytest.mark.parametrize("name", ["gfx908", "gfx1030", "gfx1201"])
+@pytest.mark.parametrize("name", ["gfx908", "gfx1030", "gfx1201", "gfx1250"])
 def test_addresses_of_64_bits_work(name):
     problem = dense_problem(40, 23, 101, BF16, epilogue=Epilogue(alpha=True, c=Tensor(BF16, "mn")))
     checked(name, problem, tile_k=32, buffer_load=False, buffer_store=False)

@@ -36,6 +36,7 @@ class AmdTarget(Target):
     waves_per_simd: int
     register_granule: int  # A wave is given a multiple of this many.
     joint_register_file: bool = False  # Accumulator registers follow the others, and loads and stores reach them.
+    even_tuples: bool = False  # Several vector registers that make one operand start at an even one.
     preloaded_words: int = 0  # Of the arguments, that a launch can put straight into scalar registers.
     group_id_in: int | Literal["ttmp9"] = 2  # The scalar register in which the work-group's number arrives.
     vector_issue_cycles: int  # For which an ordinary vector instruction occupies a SIMD.
@@ -118,6 +119,7 @@ GFX908 = replace(
     GFX906,
     name="gfx908",
     chip=_chip("MI100", 120, 1.5, 1229, 8),
+    dialect=dialects.GFX908,
     hazards=amd_hazards.CDNA1,
     accumulator_registers=256,
     only_accumulator_registers=True,
@@ -134,6 +136,7 @@ GFX90A = replace(
     hazards=amd_hazards.CDNA2,
     only_accumulator_registers=False,
     joint_register_file=True,
+    even_tuples=True,
     preloaded_words=14,
     waves_per_simd=8,
     register_granule=8,
@@ -226,8 +229,33 @@ GFX1201 = replace(
     wide_read_lanes=(),
 )
 GFX1200 = replace(GFX1201, name="gfx1200", chip=_chip("RX 9060 XT", 16, 3.1, 320, 4))
+GFX1250 = replace(
+    GFX1201,
+    name="gfx1250",
+    chip=_chip("MI455X", 256, 2.4, 19600, 32, chiplets=8),  # The clock and the cache are taken to be MI355X's.
+    dialect=dialects.GFX125,
+    hazards=amd_hazards.CDNA5,
+    shared_bytes=320 * KIB,
+    shared_bytes_per_unit=320 * KIB,
+    shared_banks=64,
+    registers=1024,
+    registers_per_unit=128 * KIB,
+    register_granule=16,
+    even_tuples=True,
+    instructions=rows.CDNA5_WMMA,
+    scaled_instructions=rows.CDNA5_SCALED,
+    sparse_instructions=rows.CDNA5_SPARSE,
+    lane_instructions=(rows.RDNA3_DOTS[-1], rows.packed(F16, 32), rows.packed(F32, 32)),
+    packs=GFX950.packs,
+    extras=GFX950.extras,
+    atomic_adds=GFX950.atomic_adds,
+    copy_engine="tdm",
+    max_cluster=16,
+    experimental=True,
+    verified="experimental: assembled by LLVM and checked in the emulator; some layouts have only one source",
+)
 
 AMD_TARGETS = (
     GFX900, GFX906, GFX908, GFX90A, GFX942, GFX950,
-    GFX1030, GFX1100, GFX1101, GFX1102, GFX1103, GFX1150, GFX1151, GFX1200, GFX1201,
+    GFX1030, GFX1100, GFX1101, GFX1102, GFX1103, GFX1150, GFX1151, GFX1200, GFX1201, GFX1250,
 )  # fmt: skip

@@ -18,24 +18,30 @@ class Counter(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     names: Mapping[str, str] = field(default_factory=dict)
-    counters: Mapping[str, Counter]  # For "load", "store", "lds" and "scalar" operations. Kinds may share one.
+    counters: Mapping[str, Counter]  # For "load", "store", "lds", "scalar" and any further kinds, which may share one.
     barrier: tuple[str, ...] = ("s_barrier",)
     load_bits: Mapping[str, str]  # For each cache hint of the IR that needs any.
     store_bits: Mapping[str, str]
     atomic_bits: tuple[str, str] = ("", "glc")  # Without and with a result.
     write_back: str = ""  # What a release needs besides waiting for the stores.
+    writes_back_in_order: bool = True  # Behind the stores before it, without a wait in between.
     invalidate: tuple[str, ...]  # What an acquire needs.
     scalar_sources: int = 1  # Scalar registers and literals that one vector instruction can read.
     long_literals: bool = False  # A 64-bit vector encoding can take a literal too.
     byte_selects: bool = True  # SDWA.
+    constant_addend: bool = True  # A matrix instruction can add to the constant zero.
     index_selector: str = "abid"  # The field that picks a sparse instruction's indices from their register.
     constant_scalar_offset: bool = True  # A buffer access's scalar offset may be a small constant.
     max_buffer_offset: int = 4095
     max_global_offset: int = 4095
+    buffer_size_bit: int = 64  # Where a raw buffer descriptor's size begins.
     buffer_format_word: int = 0x00027000  # The fourth word of a raw buffer descriptor.
     scalar_registers: int = 102
     hidden_scalar_registers: int = 6  # VCC and the like.
     code_padding: tuple[int, int] = (0, 0)  # A word and how many of it follow the code, for instruction prefetch.
+    code_object_version: int = 5
+    entry: tuple[str, ...] = ()  # What every kernel must start with.
+    entry_scalar_registers: int = 0  # Those that it reaches.
 
 
 _VMCNT, _LGKMCNT = Counter("vmcnt", 63), Counter("lgkmcnt", 15)
@@ -45,6 +51,7 @@ GFX9 = Dialect(
     store_bits={"streaming": "glc slc"},
     invalidate=("buffer_wbinvl1_vol",),
 )
+GFX908 = replace(GFX9, constant_addend=False)  # LLVM calls it the inline literal bug.
 GFX90A = replace(GFX9, code_padding=(0xBF800000, 256))
 GFX94 = replace(
     GFX90A,
@@ -130,4 +137,28 @@ GFX12 = replace(
     constant_scalar_offset=False,
     max_buffer_offset=2**23 - 1,
     max_global_offset=2**23 - 1,
+)
+
+GFX125 = replace(
+    GFX12,
+    counters={
+        **GFX12.counters,
+        "tensor": Counter("tensorcnt", 63, "s_wait_tensorcnt"),
+        "translation": Counter("xcnt", 63, "s_wait_xcnt"),
+    },
+    write_back=f"global_wb {_DEVICE}",
+    writes_back_in_order=False,
+    invalidate=(*GFX12.invalidate, "s_wait_loadcnt 0"),
+    buffer_size_bit=57,
+    buffer_format_word=0,
+    code_object_version=6,  # The first that describes clusters.
+    # The first line lets a page fault replay more than one run of accesses. The others work round a hardware fault
+    # in the way that LLVM does since its pull request 209517.
+    entry=(
+        "s_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1",
+        "s_mov_b64 s[64:65], 0",
+        "v_nop",
+        "global_prefetch_b8 v0, s[64:65] scope:SCOPE_SE",
+    ),
+    entry_scalar_registers=66,
 )

@@ -42,10 +42,16 @@ class Hazards:
     # These are settled by an instruction that waits, not by distance.
     waits_for_transcendentals: bool = False
     waits_for_scalar_writes: bool = False  # To registers that vector arithmetic has read before.
+    coexecutes: bool = False  # Vector arithmetic runs beside matrix and transcendental instructions, unchecked.
 
     def after(self, instruction: MatrixInstruction) -> AfterMatrix:
         kind = instruction.a_type.name if instruction.a_type.name in ("f32", "f64") else "narrow"
         return self.after_matrix[kind, instruction.cycles // 4]
+
+    @staticmethod
+    def beside_matrix(instruction: MatrixInstruction) -> int:
+        """Where the target `coexecutes`: the vector instructions that may run before this one has finished."""
+        return 0 if instruction.a_type.bits == 32 else instruction.cycles // (4 if instruction.is_sparse else 2)
 
 
 def _in_passes(kind: str, read: int, overlapped: int, two_pass_again: int = 0) -> dict[tuple[str, int], AfterMatrix]:
@@ -101,3 +107,4 @@ CDNA4 = replace(
 NONE = Hazards()
 RDNA3 = Hazards(waits_for_transcendentals=True)
 RDNA4 = Hazards(waits_for_scalar_writes=True)
+CDNA5 = Hazards(coexecutes=True)

@@ -219,7 +219,8 @@ def _wmma_formats() -> Iterator[MatrixInstruction]:
     for types in _FORMAT_PAIRS:
         named = ((side, dtype) for side, dtype in zip("ab", types, strict=True) if dtype is not E4M3)
         modifiers = " ".join(f"matrix_{side}_fmt:MATRIX_FMT_{_FORMATS[dtype]}" for side, dtype in named)
-        yield replace(_cdna5_wmma("_f8f6f4", 128, types, 8), modifiers=modifiers)
+        cycles = 8 if types == (E2M1, E2M1) else 16  # LLVM 22 has 8 for 6-bit types too, and later versions 16.
+        yield replace(_cdna5_wmma("_f8f6f4", 128, types, cycles), modifiers=modifiers)
 
 
 _WMMA_PAIRS = _narrow_pairs(_OCP, "_iu8")

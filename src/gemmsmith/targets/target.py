@@ -112,9 +112,10 @@ class Target:
     matrix_transfers: frozenset[str] = frozenset()  # "load" and "store": 8 x 8 tiles to and from shared memory.
     direct_to_shared_bytes: tuple[int, ...] = ()  # Sizes that a lane can copy without passing registers.
     direct_to_shared_in_lane_order: bool = False  # Such copies need a window, and land side by side, lane 0 first.
-    copy_engine: Literal["", "tma"] = ""
+    copy_engine: Literal["", "tma", "tdm"] = ""
     max_cluster: int = 1
     dependent_launch: bool = False
+    experimental: bool = False  # The facts come from compilers and emulators that predate the hardware.
     verified: str  # How kernels for it were checked.
 
     @property

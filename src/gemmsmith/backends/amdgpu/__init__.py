@@ -4,12 +4,15 @@ from contextlib import suppress
 
 from gemmsmith.backends.amdgpu.allocate import OutOfRegisters, allocate_registers
 from gemmsmith.backends.amdgpu.assembler import assemble
+from gemmsmith.backends.amdgpu.banks import switch_banks
 from gemmsmith.backends.amdgpu.branches import shorten_branches
+from gemmsmith.backends.amdgpu.coexecution import separate_vector_work
 from gemmsmith.backends.amdgpu.dependencies import settle_dependencies
 from gemmsmith.backends.amdgpu.hazards import pad_hazards
 from gemmsmith.backends.amdgpu.machine import Program
 from gemmsmith.backends.amdgpu.occupancy import group_limits
 from gemmsmith.backends.amdgpu.printer import print_assembly
+from gemmsmith.backends.amdgpu.replay import protect_replays
 from gemmsmith.backends.amdgpu.schedule import schedule_loops
 from gemmsmith.backends.amdgpu.select import select_instructions
 from gemmsmith.backends.amdgpu.shrink import shrink
@@ -20,12 +23,23 @@ from gemmsmith.ir import Kernel
 from gemmsmith.targets import AmdTarget
 
 READ_AHEAD = (1.0, 0.125, 0.0)  # Of a pass. The further reads run ahead, the more fragments are alive.
+_AFTER_ALLOCATION = (
+    insert_wait_counts,
+    pad_hazards,
+    settle_dependencies,
+    separate_vector_work,
+    protect_replays,
+    switch_banks,
+    shorten_branches,
+)
 
 
 @paused_collector()
 def lower(kernel: Kernel, target: AmdTarget) -> Program:
-    allocated = _scheduled_and_allocated(shrink(select_instructions(kernel, target)))
-    return shorten_branches(settle_dependencies(pad_hazards(insert_wait_counts(allocated))))
+    program = _scheduled_and_allocated(shrink(select_instructions(kernel, target)))
+    for finish in _AFTER_ALLOCATION:
+        program = finish(program)
+    return program
 
 
 def _scheduled_and_allocated(program: Program) -> Program:

@@ -3,12 +3,15 @@
 The longest lives are placed first, which packs them at the bottom of the file and leaves one gap for the
 short ones. When scalar registers run out, some are parked in lanes. When vector registers do, values that
 only memory and matrix instructions touch move to spare accumulator registers.
+
+Where there are several banks of vector registers, a kernel that outgrows the first has its matrix sums placed last.
+All else then shares a bank, and few instructions need to switch.
 """
 
 from dataclasses import replace
 
 from gemmsmith.backends.amdgpu.lives import Life, find_lives
-from gemmsmith.backends.amdgpu.machine import Inst, Program, Ref, Reg, Unit
+from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, Inst, Program, Ref, Reg, Unit
 from gemmsmith.backends.amdgpu.occupancy import register_budget
 from gemmsmith.backends.amdgpu.spill import spill_scalars
 from gemmsmith.errors import Unsupported
@@ -43,7 +46,9 @@ class _File:
             orders = [range(hint, self.used - size + 1, align), range(0, self.limit - size + 1, align)]
         for order in orders:
             for index in order:
-                if not busy[index] & during and not any(busy[index + word] & during for word in range(1, size)):
+                if busy[index] & during or index % BANK_REGISTERS + size > BANK_REGISTERS:
+                    continue
+                if size == 1 or not any(busy[index + word] & during for word in range(1, size)):
                     reg.index, self.hint, self.used = index, index, max(self.used, index + size)
                     for word in range(size):
                         busy[index + word] |= during
@@ -97,8 +102,10 @@ def _place_vectors(program: Program, lives: dict[Reg, Life]) -> dict[str, int]:
     accumulators = _filled(lives, "a", min(target.accumulator_registers, budget))
     room = min(target.registers, (budget - accumulators.used * target.joint_register_file) // 4 * 4)
     try:
-        return {"a": accumulators.used, "v": _filled(lives, "v", room).used}
+        return {"a": accumulators.used, "v": _filled(lives, "v", min(room, BANK_REGISTERS)).used}
     except OutOfRegisters:
+        if room > BANK_REGISTERS:
+            return {"a": 0, "v": _filled_in_banks(program, lives, room).used}
         accumulators.limit = min(accumulators.limit, budget - room)
         if not target.joint_register_file or accumulators.limit <= accumulators.used:
             raise
@@ -112,6 +119,18 @@ def _place_vectors(program: Program, lives: dict[Reg, Life]) -> dict[str, int]:
         for reg in moved:
             reg.file = "v"
         raise
+
+
+def _filled_in_banks(program: Program, lives: dict[Reg, Life], limit: int) -> _File:
+    """Scales go first, since they can lie only in the first bank."""
+    multiplies = [inst for inst in program.code if inst.unit is Unit.MATRIX]
+    turn = {inst.written[0].reg: 1 for inst in multiplies}
+    turn |= {ref.reg: -1 for inst in multiplies for ref in inst.uses[3:] if type(ref) is Ref}
+    file = _File("v", limit)
+    for reg, life in sorted(_longest_first(lives, "v"), key=lambda entry: (not entry[0].fixed, turn.get(entry[0], 0))):
+        if not file.place(reg, life) or (turn.get(reg) == -1 and reg.index >= BANK_REGISTERS):
+            raise OutOfRegisters("v", limit)
+    return file
 
 
 def _needing_vector_file(inst: Inst) -> list[Ref]:

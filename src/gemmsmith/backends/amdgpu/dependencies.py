@@ -31,7 +31,7 @@ class Unsettled(NamedTuple):
 
 def settle_dependencies(program: Program) -> Program:
     hazards = program.target.hazards
-    if hazards.counts_wait_states:
+    if hazards.counts_wait_states or hazards.coexecutes:
         return program
     return replace(program, code=rewrite_blocks(program.code, Unsettled(), partial(_settle, hazards), _merge))
 

@@ -69,6 +69,10 @@ class Emitter:
             return "a"
         return "s" if value.type is PRED or (value.uniform and value.type not in (F32, F64)) else "v"
 
+    def adds_to_zero(self, op: Op) -> bool:
+        """Whether this is a multiply whose addend is the constant zero, or the assignment that this makes needless."""
+        return op in self.sharing.from_zero and self.dialect.constant_addend
+
     def words(self, value: Value) -> list[Source]:
         if value.const is None:
             return [*self.place(value).words]

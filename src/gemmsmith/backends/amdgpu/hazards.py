@@ -25,10 +25,10 @@ _M0_BIT = M0.bits
 
 
 def pad_hazards(program: Program) -> Program:
-    code, hazards = program.code, program.target.hazards
-    if hazards.counts_wait_states:
-        code = rewrite_blocks(code, Recent(), partial(_pad, hazards), frozenset.union)
-    return replace(program, code=_break_clauses(code) if program.target.replays_accesses else code)
+    hazards = program.target.hazards
+    if not hazards.counts_wait_states:
+        return program
+    return replace(program, code=rewrite_blocks(program.code, Recent(), partial(_pad, hazards), frozenset.union))
 
 
 def _after_matrix(hazards: Hazards, first: Inst, second: Inst) -> int:
@@ -129,20 +129,3 @@ def _pad(hazards: Hazards, block: list[Inst], before: Recent) -> tuple[list[Inst
                 recent.append((inst, now, now + reach))
         code.append(inst)
     return code, frozenset((inst, now - ended) for inst, ended, expires in recent if expires > now)
-
-
-def _break_clauses(code: list[Inst]) -> list[Inst]:
-    """A run of memory instructions may be replayed, so it must not overwrite what it reads, nor store after loading."""
-    result, kind, reads, writes = [], 0, 0, 0
-    for inst in code:
-        if inst.unit not in MARKERS:
-            mine = 1 if inst.unit in VECTOR_MEMORY else 2 * (inst.unit is Unit.SCALAR_LOAD)
-            if mine and mine == kind and writes:
-                stores = inst.unit in (Unit.STORE, Unit.COPY) or "atomic" in inst.op
-                if stores or (writes | inst.writes) & (reads | inst.reads):
-                    result.append(Inst("s_nop", Unit.NOP, uses=(0,)))
-                    kind = 0
-            reads, writes = (reads | inst.reads, writes | inst.writes) if mine == kind else (inst.reads, inst.writes)
-            kind = mine
-        result.append(inst)
-    return result

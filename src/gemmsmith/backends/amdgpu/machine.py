@@ -14,10 +14,12 @@ from gemmsmith.ir import Kernel
 from gemmsmith.targets import AmdTarget, MatrixInstruction
 
 File = Literal["s", "v", "a"]
-_FIRST_BIT = {"v": 0, "a": 256, "s": 512}
-SCALAR_BITS = -1 << _FIRST_BIT["s"]
-ACCUMULATOR_BITS = (1 << 256) - 1 << _FIRST_BIT["a"]
-FIRST_SPARE_BIT = _FIRST_BIT["s"] + 128  # No register has this bit, or a higher one.
+BANK_REGISTERS = 256  # The vector registers that an instruction's field can name.
+_FIRST_BIT = {"s": 0, "v": 128, "a": 128 + BANK_REGISTERS}  # A target with several banks has no accumulator registers.
+SCALAR_BITS = (1 << _FIRST_BIT["v"]) - 1
+ACCUMULATOR_BITS = (1 << BANK_REGISTERS) - 1 << _FIRST_BIT["a"]
+EXEC_BIT = 1 << 126
+FIRST_SPARE_BIT = _FIRST_BIT["v"] + 4 * BANK_REGISTERS  # No register has this bit, or a higher one.
 _INLINE_FLOATS = frozenset(
     sign | bits for sign in (0, 1 << 31) for bits in (0x3F000000, 0x3F800000, 0x40000000, 0x40800000)
 )
@@ -59,6 +61,7 @@ def new(file: File, size: int = 1, fixed: int | None = None) -> Ref:
 
 
 M0 = Ref(Reg("s", 1, 124, "m0"), 0, 1)
+TTMP6 = Ref(Reg("s", 1, 114, "ttmp6"), 0, 1)
 TTMP9 = Ref(Reg("s", 1, 117, "ttmp9"), 0, 1)
 
 
@@ -81,6 +84,7 @@ class Unit(enum.IntEnum):
     LOAD = enum.auto()  # Also an atomic that returns a value.
     STORE = enum.auto()
     COPY = enum.auto()  # From global memory straight to LDS.
+    TENSOR = enum.auto()  # The same for a whole tile, by the Tensor Data Mover.
     INVALIDATE = enum.auto()
     LDS = enum.auto()
     BARRIER = enum.auto()
@@ -94,6 +98,7 @@ class Unit(enum.IntEnum):
 
 VECTOR_ALU = frozenset({Unit.VALU, Unit.TRANSCENDENTAL, Unit.DOT})
 VECTOR_MEMORY = frozenset({Unit.LOAD, Unit.STORE, Unit.COPY, Unit.INVALIDATE})
+COUNTED_AS = {Unit.LOAD: "load", Unit.COPY: "load", Unit.TENSOR: "tensor", Unit.STORE: "store", Unit.LDS: "lds"}
 MARKERS = frozenset({Unit.LABEL, Unit.COMMENT, Unit.COMMIT})  # These are not instructions.
 
 
@@ -108,7 +113,7 @@ class Inst:
     tied: tuple[Ref, ...] = ()  # Written, but printed among the uses or not at all.
     implied: tuple[Ref, ...] = ()  # Read, but not printed.
     masked: bool = False  # Some lanes may be off, and keep what their registers held.
-    size: int = 0  # The bytes that each lane moves to or from memory.
+    size: int = 0  # The bytes that each lane moves to or from memory; for a tensor load, the whole wave.
     multiply: MatrixInstruction | None = None  # Also set on a main loop's plain multiply-adds.
     counts: dict[str, int] | None = None  # For a wait: how many operations of each kind may stay in flight.
     reads: int = 0  # The `bits` of its operands, after allocation.
@@ -121,6 +126,10 @@ class Inst:
     @property
     def read(self) -> list[Ref]:
         return [ref for ref in self.uses + self.implied if type(ref) is Ref]
+
+    @property
+    def sets_lanes(self) -> bool:
+        return self.unit is Unit.SALU and ("saveexec" in self.op or self.defs in (("exec",), ("exec_lo",)))
 
 
 def preloaded_words(kernel: Kernel, target: AmdTarget) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from gemmsmith.backends.amdgpu import lower
-from gemmsmith.backends.amdgpu.machine import MARKERS, VECTOR_ALU, Inst, Program, Unit
+from gemmsmith.backends.amdgpu.machine import COUNTED_AS, MARKERS, VECTOR_ALU, Inst, Program, Unit
 from gemmsmith.backends.amdgpu.occupancy import group_limits, waves_per_group
 from gemmsmith.backends.amdgpu.timing import LDS_LATENCY, MEMORY_BYTES_PER_CYCLE, MEMORY_LATENCY, issue_cycles
 from gemmsmith.ir import Kernel
@@ -23,6 +23,7 @@ _CATEGORIES = {
     **dict.fromkeys(VECTOR_ALU, "vector"),
     **dict.fromkeys((Unit.SALU, Unit.SCALAR_LOAD), "scalar"),
     **dict.fromkeys((Unit.LOAD, Unit.COPY), "global loads"),
+    Unit.TENSOR: "tensor loads",
     **dict.fromkeys((Unit.STORE, Unit.INVALIDATE), "global stores"),
     Unit.WAIT: "waits",
     Unit.BARRIER: "barriers",
@@ -112,7 +113,8 @@ def _demands(inst: Inst, program: Program, conflicts: dict[bool, float]) -> dict
         return {"issue": per_simd * issue, "multiplies": per_simd * issue * bool(inst.multiply)}
     if inst.unit is Unit.LDS:
         return {"LDS": moved / target.shared_bytes_per_cycle * conflicts[bool(inst.defs)]}
-    if inst.unit is Unit.COPY:
+    if inst.unit in (Unit.COPY, Unit.TENSOR):
+        moved = waves * inst.size if inst.unit is Unit.TENSOR else moved
         return {"memory": moved / MEMORY_BYTES_PER_CYCLE, "LDS": moved / target.shared_bytes_per_cycle}
     return {"memory": moved / MEMORY_BYTES_PER_CYCLE} if inst.unit in (Unit.LOAD, Unit.STORE) else {}
 
@@ -120,7 +122,6 @@ def _demands(inst: Inst, program: Program, conflicts: dict[bool, float]) -> dict
 def _timed(loop: list[Inst], demands: list[dict[str, float]], program: Program) -> float:
     target = program.target
     crowding = max(1, SIMDS_PER_UNIT / waves_per_group(program.kernel))  # Few waves cannot use all SIMDs.
-    kinds = {Unit.LDS: "lds", Unit.LOAD: "load", Unit.COPY: "load", Unit.STORE: "store"}
     free: dict[str, float] = defaultdict(float)  # When each pipe can take more.
     returns: dict[str, list[float]] = defaultdict(list)  # When each counter's operations come back, oldest first.
     now = began = 0.0
@@ -132,11 +133,11 @@ def _timed(loop: list[Inst], demands: list[dict[str, float]], program: Program) 
             if inst.unit is Unit.MATRIX:
                 now = max(now, free["multiplies"])
                 free["multiplies"] = now + demand["multiplies"] * crowding
-            elif inst.unit in kinds:
+            elif inst.unit in COUNTED_AS:
                 pipe, latency = ("LDS", LDS_LATENCY) if inst.unit is Unit.LDS else ("memory", MEMORY_LATENCY)
                 start = max(now, free[pipe])
                 free[pipe] = start + demand[pipe]
-                returns[target.dialect.counters[kinds[inst.unit]].name].append(max(start + latency, free[pipe]))
+                returns[target.dialect.counters[COUNTED_AS[inst.unit]].name].append(max(start + latency, free[pipe]))
             now += max(issue_cycles(inst, target), demand.get("issue", 0))
             now += BARRIER_CYCLES / len(target.dialect.barrier) * (inst.unit is Unit.BARRIER)
     return now - began

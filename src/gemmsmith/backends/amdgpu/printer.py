@@ -5,12 +5,11 @@ The assembler silently truncates offsets, counts and registers that do not fit, 
 
 import json
 
-from gemmsmith.backends.amdgpu.machine import Inst, Program, Ref, Source, Unit
+from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, Inst, Program, Ref, Source, Unit
 from gemmsmith.backends.amdgpu.occupancy import register_budget
 from gemmsmith.backends.amdgpu.select_memory import MAX_LDS_OFFSET
 from gemmsmith.errors import Error, Unsupported
 
-CODE_OBJECT_VERSION = 5
 MAX_SCALAR_OFFSET = 2**20 - 1
 MAX_ARGUMENT_BYTES = 4096
 _LARGEST_CONSTANT = {"s_nop": 15, "s_setprio": 3, "s_waitcnt_depctr": 0xFFFF, "s_wait_alu": 0xFFFF}
@@ -27,11 +26,13 @@ def _register(ref: Ref, inst: Inst, program: Program) -> str:
     file, first, size = ref.reg.file, ref.reg.index + ref.offset, ref.size
     if ref.reg.name:
         return ref.reg.name
-    if size == 1 and 0 <= first < program.used[file]:
+    if size == 1 and 0 <= first < program.used[file] and first < BANK_REGISTERS:
         return f"{file}{first}"
-    align = min(size, 4 if file == "s" else 2 if program.target.joint_register_file else 1)
+    align = min(size, 4 if file == "s" else 2 if program.target.even_tuples else 1)
     _checked("register", first, program.used[file] - size, inst.op, align)
-    return f"{file}[{first}:{first + size - 1}]"
+    low = _checked("register", first % BANK_REGISTERS, BANK_REGISTERS - size, inst.op)
+    named, meant = (f"{file}[{at}:{at + size - 1}]" if size > 1 else f"{file}{at}" for at in (low, first))
+    return named if low == first else f"{named} /*{meant}*/"
 
 
 def _operand(source: Source, inst: Inst, program: Program) -> str:
@@ -76,7 +77,8 @@ def _one_line(comment: str) -> str:
 def _scalar_registers(program: Program) -> int:
     """Those that the launch fills count too, whether or not the code names them."""
     group_id = program.target.group_id_in
-    return max(program.used["s"], 2 if group_id == "ttmp9" else group_id + program.preloaded_words + 1)
+    filled = 2 if group_id == "ttmp9" else group_id + program.preloaded_words + 1
+    return max(program.used["s"], filled, program.target.dialect.entry_scalar_registers)
 
 
 def _descriptor(program: Program) -> dict[str, int]:
@@ -84,6 +86,7 @@ def _descriptor(program: Program) -> dict[str, int]:
     for what, amount, limit in (
         ("bytes of shared memory", signature.shared_bytes, target.shared_bytes),
         ("threads", signature.threads, target.max_threads),
+        ("work-groups in a cluster", signature.cluster, target.max_cluster),
         ("bytes of arguments", signature.param_bytes, MAX_ARGUMENT_BYTES),
     ):
         if amount > limit:
@@ -136,6 +139,7 @@ def _metadata(program: Program) -> dict[str, object]:
         ".vgpr_count": program.lane_registers,
         **({".agpr_count": program.used["a"]} if program.target.accumulator_registers else {}),
         ".max_flat_workgroup_size": signature.threads,
+        **({".cluster_dims": [signature.cluster, 1, 1]} if signature.cluster > 1 else {}),
         # The prefix keeps a size called n from being read as YAML's "no".
         ".args": [
             {".name": f"arg.{param.name}", ".offset": param.offset, ".size": param.size, ".value_kind": "by_value"}
@@ -150,13 +154,14 @@ def print_assembly(program: Program) -> str:
     lines = [
         *(f"// {_one_line(line)}" for line in program.kernel.header),
         f'.amdgcn_target "{_triple(program)}"',
-        f".amdhsa_code_object_version {CODE_OBJECT_VERSION}",
+        f".amdhsa_code_object_version {program.target.dialect.code_object_version}",
         ".text",
         f".globl {name}",
         ".p2align 8",
         f".type {name},@function",
         f"{name}:",
         *_preload_header(program),
+        *(f"    {line}" for line in program.target.dialect.entry),
         *(print_instruction(inst, program) for inst in program.code if inst.op),
         ".Lend:",
         f".size {name}, .Lend - {name}",

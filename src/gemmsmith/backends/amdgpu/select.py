@@ -8,7 +8,7 @@ from gemmsmith.backends.amdgpu import (
     select_memory,
 )
 from gemmsmith.backends.amdgpu.emitter import RULES, Emitter, selects
-from gemmsmith.backends.amdgpu.machine import Inst, Loop, Program, Ref, Unit, new
+from gemmsmith.backends.amdgpu.machine import TTMP6, Inst, Loop, Program, Ref, Unit, new
 from gemmsmith.errors import Unsupported
 from gemmsmith.ir import PRED, Block, Kernel, Op
 from gemmsmith.targets import AmdTarget
@@ -122,9 +122,20 @@ def _with_arguments_in_batches(code: list[Inst], arguments: Ref) -> list[Inst]:
     return [inst for run in runs for inst in run]
 
 
-@selects("thread_id", "group_id")
-def _position(e: Emitter, op: Op) -> None:
-    e.places[op.results[0]] = e.thread_id if op.name == "thread_id" else e.group_id
+@selects("thread_id")
+def _thread_id(e: Emitter, op: Op) -> None:
+    e.places[op.results[0]] = e.thread_id
+
+
+@selects("group_id")
+def _group_id(e: Emitter, op: Op) -> None:
+    """In a cluster, the launch gives the number of the cluster, and the rank within it in four bits of its own."""
+    if (cluster := e.kernel.signature.cluster) == 1:
+        e.places[op.results[0]] = e.group_id
+        return
+    e.salu("s_mul_i32", first := new("s"), e.group_id, cluster)
+    e.salu("s_and_b32", rank := new("s"), TTMP6, 0xF)
+    e.places[op.results[0]] = select_arithmetic.integer(e, "add", new("s"), first, rank)
 
 
 @selects("first_lane")

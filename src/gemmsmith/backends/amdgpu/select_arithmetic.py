@@ -199,6 +199,8 @@ def _clearing_multiply(e: Emitter, var: Value) -> MatrixInstruction | None:
 @selects("assign")
 def _assign(e: Emitter, op: Op) -> None:
     var = op.results[0]
+    if e.adds_to_zero(op):
+        return
     if var.type is PRED and e.masked and not var.uniform:  # Lanes that are off keep their bits.
         e.salu(f"s_and_{e.mask_type}", fresh := e.new_mask(), e.source(op.args[0]), e.exec)
         e.salu(f"s_andn2_{e.mask_type}", kept := e.new_mask(), e.place(var), e.exec)

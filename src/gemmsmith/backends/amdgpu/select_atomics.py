@@ -60,6 +60,8 @@ def _add_by_swapping(e: Emitter, address: Address, addend: Value) -> Ref:
 @selects("release")
 def _release(e: Emitter, op: Op) -> None:
     if e.dialect.write_back:
+        if not e.dialect.writes_back_in_order:
+            e.wait(load=0, store=0)
         e.emit(e.dialect.write_back, Unit.STORE)
     e.wait(load=0, store=0)
 

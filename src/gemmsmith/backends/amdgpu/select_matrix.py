@@ -16,17 +16,17 @@ def _multiply(e: Emitter, op: Op) -> None:
         needed = "accumulator" if is_matrix else "ordinary"
         raise Unsupported(f"on {e.target.name} this instruction adds only into {needed} registers; keep the sum there")
     if is_matrix:
-        _in_wave(e, instruction, acc, operands, op.attrs["starts"])
+        _in_wave(e, op, acc, operands)
     else:
         _in_lane(e, instruction, acc, *operands)
     for inst in e.code[start:]:
         inst.multiply = instruction
 
 
-def _in_wave(e: Emitter, instruction: MatrixInstruction, acc: Ref, operands: list[Ref], starts: list[int]) -> None:
+def _in_wave(e: Emitter, op: Op, acc: Ref, operands: list[Ref]) -> None:
     """Scales follow the addend. A sparse instruction adds in place, and names its indices instead."""
-    a, b, *extras = operands
-    inst = e.emit(instruction.mnemonic, Unit.MATRIX, (acc,), (a, b, acc, *extras))
+    (a, b, *extras), instruction, starts = operands, op.attrs["instruction"], op.attrs["starts"]
+    inst = e.emit(instruction.mnemonic, Unit.MATRIX, (acc,), (a, b, 0 if e.adds_to_zero(op) else acc, *extras))
     if instruction.is_sparse:
         inst.uses, inst.implied = (a, b, *extras), (acc,)
     inst.modifiers = f"{_selectors(e, instruction, starts)} {instruction.modifiers}".strip()

@@ -52,11 +52,12 @@ def _scalar_load(e: Emitter, value: Value, address: Source, offset: int) -> None
 @selects("window")
 def _window(e: Emitter, op: Op) -> None:
     (base, is_open), descriptor = op.args, e.place(op.results[0])
+    size = WINDOW_BYTES >> 64 - e.dialect.buffer_size_bit  # As it shows in the third word.
     if is_open.const is None:
         e.test(is_open)
-        e.salu("s_cselect_b32", descriptor.part(2), WINDOW_BYTES, 0)
+        e.salu("s_cselect_b32", descriptor.part(2), size, 0)
     else:
-        e.move(descriptor.part(2), [WINDOW_BYTES * is_open.const])
+        e.move(descriptor.part(2), [size * is_open.const])
     e.salu("s_mov_b64", descriptor.part(0, 2), e.source(base))
     e.move(descriptor.part(3), [e.dialect.buffer_format_word])
 

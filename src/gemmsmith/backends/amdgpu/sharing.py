@@ -23,6 +23,7 @@ class Sharing:
     homes: dict[Value, tuple[Value, int]] = field(default_factory=dict)  # The value that holds it, and at which word.
     uses: Counter[Value] = field(default_factory=Counter)
     multiplied_by: dict[Value, MatrixInstruction] = field(default_factory=dict)  # For each accumulator.
+    from_zero: set[Op] = field(default_factory=set)  # Assignments of zero, and the matrix multiplies that come next.
 
 
 def find_sharing(body: Block) -> Sharing:
@@ -32,6 +33,7 @@ def find_sharing(body: Block) -> Sharing:
     _find_views(body, ops, sharing)
     for block in (body, *(inner for op in ops for inner in op.blocks)):
         _find_homes(block, sharing)
+        _find_fresh_sums(block, sharing)
     return sharing
 
 
@@ -136,3 +138,19 @@ def _find_homes(block: Block, sharing: Sharing) -> None:
         if op.name not in _NOT_COMPUTED:
             computed.update(result for result in op.results if not isinstance(result, Var))
         previous = op
+
+
+def _find_fresh_sums(block: Block, sharing: Sharing) -> None:
+    """A dense matrix instruction can take zero as its addend, and then its sum need not be cleared first."""
+    cleared: dict[Value, Op] = {}
+    for op in block:
+        if op.blocks or op.name == "break":
+            cleared.clear()
+        elif op.name == "multiply" and op.args[0] in cleared:
+            if op.attrs["instruction"].d.threads > 1 and not op.attrs["instruction"].is_sparse:
+                sharing.from_zero |= {cleared[op.args[0]], op}
+        for value in (*op.args, *op.results) if cleared else ():
+            cleared.pop(value, None)
+        if op.name == "assign" and op.args[0].const == 0 and op.args[0].type is op.results[0].type:
+            if op.results[0] in sharing.multiplied_by:
+                cleared[op.results[0]] = op

@@ -14,14 +14,13 @@ from operator import or_
 from typing import NamedTuple
 
 from gemmsmith.backends.amdgpu.flow import rewrite_blocks
-from gemmsmith.backends.amdgpu.machine import FIRST_SPARE_BIT, Inst, Program, Unit
+from gemmsmith.backends.amdgpu.machine import COUNTED_AS, FIRST_SPARE_BIT, Inst, Program, Unit
 from gemmsmith.backends.amdgpu.timing import LDS_LATENCY, MEMORY_LATENCY, issue_cycles
 from gemmsmith.targets import AmdTarget
 
 LOOK_AHEAD_CYCLES = 128
 TOGETHER_CYCLES = 32  # Operations issued this close together arrive about together.
 MAX_BATCHES = 32  # Older batches of copies are not told apart.
-_KINDS = {Unit.LOAD: "load", Unit.COPY: "load", Unit.STORE: "store", Unit.LDS: "lds"}
 _COPY_BIT = 1 << FIRST_SPARE_BIT
 _OLDEST_BATCH = _COPY_BIT << MAX_BATCHES
 
@@ -75,22 +74,22 @@ class _Block:
                     soon, later = soon | block[later].reads, later + 1
                 self._wait(self._counts_for(touched, soon, times[index]))
                 pending = self._pending()
-            if inst.unit in _KINDS:
+            if inst.unit in COUNTED_AS:
                 self._issue(inst, times[index])
                 pending |= inst.writes
             elif inst.unit is Unit.SCALAR_LOAD:
                 self.scalar |= inst.writes
                 pending |= inst.writes
             elif inst.unit is Unit.COMMIT:
-                queue = self.queues[self.counters["load"].name]
-                queue[:] = [_committed(writes) for writes in queue]
+                for queue in self.queues.values():
+                    queue[:] = [_committed(writes) for writes in queue]
             self.code.append(inst)
         return self.code, InFlight(tuple(map(tuple, self.queues.values())), self.scalar)
 
     def _issue(self, inst: Inst, now: int) -> None:
-        counter = self.counters[_KINDS[inst.unit]]
+        counter = self.counters[COUNTED_AS[inst.unit]]
         queue, issued = self.queues[counter.name], self.issued[counter.name]
-        queue.insert(0, _COPY_BIT if inst.unit is Unit.COPY else inst.writes)
+        queue.insert(0, _COPY_BIT if inst.unit in (Unit.COPY, Unit.TENSOR) else inst.writes)
         issued.insert(0, now)
         if len(queue) > counter.largest:  # The counter cannot tell older ones apart, so they share the last place.
             oldest = queue.pop()
@@ -113,12 +112,12 @@ class _Block:
     def _wait_as_asked(self, asked: dict[str, int]) -> None:
         counts: dict[str, int] = {}
         for kind, count in asked.items():
-            name = self.counters["load" if kind == "batches" else kind].name
             if kind == "batches":
                 old = _COPY_BIT << min(count + 1, MAX_BATCHES)
-                counts |= next(({name: age} for age, writes in enumerate(self.queues[name]) if writes >= old), {})
-            elif self.scalar if kind == "scalar" else len(self.queues[name]) > count:
-                counts[name] = count
+                for name, queue in self.queues.items():
+                    counts |= next(({name: age} for age, writes in enumerate(queue) if writes >= old), {})
+            elif self.scalar if kind == "scalar" else len(self.queues[self.counters[kind].name]) > count:
+                counts[self.counters[kind].name] = count
         self._wait(counts)
 
     def _wait(self, counts: dict[str, int]) -> None:
