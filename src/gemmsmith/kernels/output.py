@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from gemmsmith import ir
 from gemmsmith.ir import I64, Accumulator, Fragment, Operand, SharedBuffer, Value
-from gemmsmith.kernels.access import MAX_VECTOR_BYTES
 from gemmsmith.kernels.arguments import Product, View
 from gemmsmith.kernels.epilogue import BATCH_WORDS, TileEpilogue
 from gemmsmith.kernels.reductions import exchange_in_group, meet_other_parts
@@ -15,13 +14,14 @@ from gemmsmith.solution import Geometry
 from gemmsmith.solution.requirements import required_scalars
 from gemmsmith.solution.schedule import slot_bytes
 from gemmsmith.solution.tiling import Tiling
+from gemmsmith.targets import MAX_ACCESS_BYTES
 
 
 def slot_view(g: Tiling, slot: Value) -> View:
     """A cluster's tile of partial sums in the workspace, in D's order."""
     solution, fast = g.solution, g.kind.d.fastest
     row_bytes = solution.tile(fast) * solution.of("cluster", fast) * g.partial_type.bytes
-    align = min(MAX_VECTOR_BYTES, row_bytes & -row_bytes)
+    align = min(MAX_ACCESS_BYTES, row_bytes & -row_bytes)
     address = ir.param("partials", I64) + ir.widen(slot) * (slot_bytes(g) * solution.cluster)
     return View(Tensor(g.partial_type, g.kind.d.axes, align, align), address, lambda _: ir.constant(row_bytes, I64))
 

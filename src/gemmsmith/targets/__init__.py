@@ -4,7 +4,7 @@ from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.targets.amd import AMD_TARGETS, AmdTarget, with_features
 from gemmsmith.targets.layout import Digit, Layout
 from gemmsmith.targets.nvidia import NVIDIA_TARGETS
-from gemmsmith.targets.target import Chip, MatrixInstruction, Target
+from gemmsmith.targets.target import MAX_ACCESS_BYTES, Chip, MatrixInstruction, Target
 
 TARGETS: dict[str, Target] = {target.name: target for target in (*NVIDIA_TARGETS, *AMD_TARGETS)}
 
@@ -20,4 +20,14 @@ def target_named(name: str) -> Target:
     return with_features(target, features) if features and isinstance(target, AmdTarget) else target
 
 
-__all__ = ["TARGETS", "AmdTarget", "Chip", "Digit", "Layout", "MatrixInstruction", "Target", "target_named"]
+__all__ = [
+    "MAX_ACCESS_BYTES",
+    "TARGETS",
+    "AmdTarget",
+    "Chip",
+    "Digit",
+    "Layout",
+    "MatrixInstruction",
+    "Target",
+    "target_named",
+]

@@ -13,6 +13,7 @@ class Counter(NamedTuple):
     name: str
     largest: int
     form: str = ""  # An instruction of its own, up to the count; otherwise it is a field of s_waitcnt.
+    most_in_flight: int = 0  # If hardware does not hold further ones back by itself.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +144,7 @@ GFX125 = replace(
     GFX12,
     counters={
         **GFX12.counters,
-        "tensor": Counter("tensorcnt", 63, "s_wait_tensorcnt"),
+        "tensor": Counter("tensorcnt", 63, "s_wait_tensorcnt", most_in_flight=11),  # LLVM's pull request 214885.
         "translation": Counter("xcnt", 63, "s_wait_xcnt"),
     },
     write_back=f"global_wb {_DEVICE}",

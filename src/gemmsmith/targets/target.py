@@ -8,6 +8,7 @@ from gemmsmith.problem import DType
 from gemmsmith.targets.layout import Layout
 
 KIB = 1024
+MAX_ACCESS_BYTES = 16  # That a lane loads or stores with one instruction, in global or shared memory, on every target.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,6 +6,7 @@ from gemmsmith.backends.amdgpu import (
     select_conversions,
     select_matrix,
     select_memory,
+    select_mover,
 )
 from gemmsmith.backends.amdgpu.emitter import RULES, Emitter, selects
 from gemmsmith.backends.amdgpu.machine import TTMP6, Inst, Loop, Program, Ref, Unit, new
@@ -14,7 +15,7 @@ from gemmsmith.ir import PRED, Block, Kernel, Op
 from gemmsmith.targets import AmdTarget
 
 # Importing them fills RULES.
-RULE_MODULES = (select_arithmetic, select_atomics, select_conversions, select_matrix, select_memory)
+RULE_MODULES = (select_arithmetic, select_atomics, select_conversions, select_matrix, select_memory, select_mover)
 LONGEST_UNSKIPPED_BLOCK = 8
 ARGUMENT_BATCH_REACH = 120  # Instructions by which the load of an argument may move up.
 _PER_LANE = (Unit.VALU, Unit.LDS, Unit.LOAD, Unit.STORE)

@@ -146,11 +146,11 @@ def _find_fresh_sums(block: Block, sharing: Sharing) -> None:
     for op in block:
         if op.blocks or op.name == "break":
             cleared.clear()
-        elif op.name == "multiply" and op.args[0] in cleared:
-            if op.attrs["instruction"].d.threads > 1 and not op.attrs["instruction"].is_sparse:
-                sharing.from_zero |= {cleared[op.args[0]], op}
+        instruction = op.attrs["instruction"] if op.name == "multiply" and op.args[0] in cleared else None
+        if instruction and instruction.d.threads > 1 and not instruction.is_sparse:
+            sharing.from_zero |= {cleared[op.args[0]], op}
         for value in (*op.args, *op.results) if cleared else ():
             cleared.pop(value, None)
-        if op.name == "assign" and op.args[0].const == 0 and op.args[0].type is op.results[0].type:
-            if op.results[0] in sharing.multiplied_by:
-                cleared[op.results[0]] = op
+        is_zero = op.name == "assign" and op.args[0].const == 0 and op.args[0].type is op.results[0].type
+        if is_zero and op.results[0] in sharing.multiplied_by:
+            cleared[op.results[0]] = op

@@ -89,6 +89,8 @@ class _Block:
     def _issue(self, inst: Inst, now: int) -> None:
         counter = self.counters[COUNTED_AS[inst.unit]]
         queue, issued = self.queues[counter.name], self.issued[counter.name]
+        if counter.most_in_flight and len(queue) >= counter.most_in_flight:
+            self._wait({counter.name: counter.most_in_flight - 1})
         queue.insert(0, _COPY_BIT if inst.unit in (Unit.COPY, Unit.TENSOR) else inst.writes)
         issued.insert(0, now)
         if len(queue) > counter.largest:  # The counter cannot tell older ones apart, so they share the last place.
