@@ -58,6 +58,8 @@ def unpack(value: Value, index: int, dtype: DType) -> Value:
     """Element `index` of packed real numbers, in its `register_type`."""
     if dtype.bits >= 32:
         return extract(value, index * dtype.bits // 32, register_type(dtype))
+    if dtype.is_sub_byte:
+        return _widen_sub_byte(value, index, dtype)
     word, position = extract(value, index * dtype.bits // 32), index % (32 // dtype.bits)
     if dtype in current().target.unpacks:
         return current().pure("unpack", F32, (word,), dtype=dtype, position=position)
@@ -65,7 +67,22 @@ def unpack(value: Value, index: int, dtype: DType) -> Value:
         return extract(word & 0xFFFF0000 if position else word << 16, 0, F32)
     if dtype is dtypes.I8:
         return fold.binary("sar", word << 24 - 8 * position, 24)
-    return _widen_fp8(word >> 8 * position & 0xFF, dtype)
+    byte = word >> 8 * position & 0xFF
+    if dtype is dtypes.E8M0:  # 2^-127 is subnormal in f32, and the code of infinity is NaN.
+        return extract(select(byte.eq(0xFF), 0x7FC00000, fold.maximum(byte << 23, 1 << 22)), 0, F32)
+    return _widen_fp8(byte, dtype)
+
+
+def _widen_sub_byte(value: Value, index: int, dtype: DType) -> Value:
+    """Its bits, set at the low end of f32's exponent, are the number times a power of two, subnormal ones too."""
+    (word, start), spare = divmod(index * dtype.bits, 32), 32 - dtype.bits
+    if start <= spare:
+        top = extract(value, word) << spare - start
+    else:
+        top = extract(value, word) >> start - spare | extract(value, word + 1) << 32 + spare - start
+    exponent_bits, low = dtype.bits - 1 - dtype.mantissa_bits, 23 - dtype.mantissa_bits
+    bits = fold.binary("sar", top, 8 - exponent_bits) & (_SIGN | (1 << dtype.bits - 1) - 1 << low)
+    return extract(bits, 0, F32) * 2.0 ** (127 - dtype.exponent_bias)
 
 
 def _widen_fp8(byte: Value, dtype: DType) -> Value:

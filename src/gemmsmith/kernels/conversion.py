@@ -9,16 +9,14 @@ from gemmsmith.problem.dtypes import BF16, TF32, stored_as
 
 
 def converted(elements: Sequence[Bytes], kind: ProblemType, side: str, to: DType) -> list[Bytes]:
-    """Stored elements, rounded to the problem's factor type and then held exactly in `to`."""
+    """Stored elements, rounded to the problem's factor type and then held exactly in `to`.
+
+    A sub-byte type comes as its bytes, and stays so unless it is converted.
+    """
     stored, factor = kind.tensors[side].dtype, kind.factor_types["ab".index(side)]
     if stored is stored_as(factor) is stored_as(to):  # A tf32 instruction ignores the low bits by itself.
         return list(elements)
-    part_bytes = stored.real.bytes
-    values = [
-        ir.unpack(element.value, element.offset // part_bytes + part, stored.real)
-        for element in elements
-        for part in range(stored.parts)
-    ]
+    values = _numbers(elements, stored)
     if factor is BF16 and kind.input_rounding != "nearest":
         values = [_chopped(ir.convert(value, F32), kind.input_rounding == "ties_to_zero") for value in values]
     elif factor not in (stored, to, TF32):
@@ -26,7 +24,18 @@ def converted(elements: Sequence[Bytes], kind: ProblemType, side: str, to: DType
     per_word = max(1, 4 // to.bytes)
     group = per_word * to.parts
     words = [ir.pack(values[start : start + group], to.real) for start in range(0, len(values), group)]
-    return [Bytes(words[index // per_word], index % per_word * to.bytes) for index in range(len(elements))]
+    return [Bytes(words[index // per_word], index % per_word * to.bytes) for index in range(len(values) // to.parts)]
+
+
+def _numbers(elements: Sequence[Bytes], stored: DType) -> list[Value]:
+    if stored.is_sub_byte:
+        packed = ir.gather(elements, 1)
+        return [ir.unpack(packed, index, stored) for index in range(len(elements) * 8 // stored.bits)]
+    return [
+        ir.unpack(element.value, element.offset // stored.real.bytes + part, stored.real)
+        for element in elements
+        for part in range(stored.parts)
+    ]
 
 
 def _chopped(value: Value, rounds: bool) -> Value:

@@ -17,11 +17,13 @@ from collections.abc import Callable, Mapping, Sequence
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Bytes, Operand, Value, Var
 from gemmsmith.kernels.deferred_stores import DeferredOutput
+from gemmsmith.kernels.encoded_multiplier import EncodedMultiplier
 from gemmsmith.kernels.feed import Feed, needs_guards, unguarded_chunks
 from gemmsmith.kernels.loader import Loader
 from gemmsmith.kernels.multiplier import Multiplier, new_accumulator, untie
 from gemmsmith.kernels.omissions import Omissions, never
 from gemmsmith.kernels.output import Output
+from gemmsmith.kernels.scale_loader import ScaleLoader
 from gemmsmith.kernels.stages import Registers, SharedTiles, Stages
 from gemmsmith.kernels.work import Piece, Work
 from gemmsmith.solution import CooperativeGeometry
@@ -54,6 +56,10 @@ def cooperative_gemm(g: CooperativeGeometry) -> None:
     omit.finish()
 
 
+def _loader(g: CooperativeGeometry, side: str) -> Loader:
+    return ScaleLoader(g, side) if side in g.block_depths else Loader(g, side)
+
+
 class DirectOperands:
     """Those that skip shared memory, for one piece."""
 
@@ -78,8 +84,9 @@ class DirectOperands:
 
 class CooperativeLoop:
     def __init__(self, g: CooperativeGeometry, omit: Omissions) -> None:
-        self.g, self.omit, self.multiplier = g, omit, Multiplier(g)
-        loaders = {side: Loader(g, side) for side in "ab" if side not in g.moved}
+        self.g, self.omit = g, omit
+        self.multiplier = EncodedMultiplier(g) if g.kind.is_encoded else Multiplier(g)
+        loaders = {side: _loader(g, side) for side in g.carried if side not in g.moved}
         self.loaders, self.tiles = list(loaders.values()), SharedTiles(g, loaders, omit)
         self.direct = [loader for loader in self.loaders if g.skips_shared(loader.side)]
         # Read in the order of first use, so that the first multiply waits for the least.
@@ -199,6 +206,6 @@ class CooperativeLoop:
         for side, operand in self.tiles.operands.items():
             elements[side] = [Bytes(reads[side][read], offset) for read, offset in operand.sources]
         if "multiplies" in self.omit:
-            self.omit.keep(element.value for side in "ab" for element in elements[side])
+            self.omit.keep(element.value for side in self.g.carried for element in elements[side])
         else:
             self.multiplier.multiply(acc, elements)

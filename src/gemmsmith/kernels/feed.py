@@ -37,8 +37,9 @@ class Feed:
         self.addresses = {side: ir.variable(s.start + s.step * skipped) for side, s in self.streams.items()}
 
     def pointer(self, side: str, vector: int, slice_index: int = 0) -> Pointer:
-        offset = self.streams[side].offsets[slice_index][vector]
-        return self.loaders[side].pointer(offset, self.addresses[side], self.left > 0)
+        stream = self.streams[side]
+        address = stream.address(self.addresses[side])
+        return self.loaders[side].pointer(stream.offsets[slice_index][vector], address, self.left > 0)
 
     def load(self, side: str, slice_index: int, registers: Sequence[Var]) -> None:
         loader = self.loaders[side]

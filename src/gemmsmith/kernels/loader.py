@@ -6,7 +6,7 @@ ends in, or whose vectors might run off the tensor, is loaded with care.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith import ir
@@ -29,20 +29,23 @@ class Stream:
     start: Value
     step: Value
     offsets: list[list[Pointer]]  # For each slice of a chunk.
+    address: Callable[[Value], Value] = ir.as_value  # Of a chunk, from `start` plus its steps.
 
 
 class Loader:
     """A chunk is loaded in slices along K: a stage each, or a step each if the operand skips shared memory."""
 
     def __init__(self, g: CooperativeGeometry, side: str) -> None:
-        self.g, self.side, self.axis = g, side, AXIS_OF[side]
+        self.g, self.side, self.axis = g, side, g.carried[side]
         self.tensor, self.layout, self.width = g.kind.tensors[side], g.load_layout(side), g.access_width(side)
         self.vectors = self.layout.vectors(self.tensor.axes, self.width)
         self.size, self.wide = self.width * self.tensor.dtype.bytes, not g.solution.buffer_load
-        self.can_straddle = self.tensor.whole_elements < self.width
-        self.cache: ir.Cache = g.solution.of("cache", side) or "constant"
+        self.is_exact = side not in AXIS_OF or g.is_widened(side)  # Its guarded loads leave nothing out.
+        self.can_straddle = self.tensor.whole_elements < self.width and not self.is_exact
+        self.cache: ir.Cache = g.asked("cache", side) or "constant"
         steps = range(g.steps if g.skips_shared(side) else 1)
-        self.depths = [part * g.stage_k + step * g.step_k for part in range(g.solution.shared_parts) for step in steps]
+        depths = [part * g.stage_k + step * g.step_k for part in range(g.solution.shared_parts) for step in steps]
+        self.depths = [g.stored_depth(side, depth) for depth in depths]
 
     def registers(self) -> list[list[ir.Var]]:
         """For each slice."""
@@ -52,6 +55,21 @@ class Loader:
 
     def _origin(self) -> dict[str, Operand]:
         return {axis: self.layout.origin(axis, ir.thread_id()) for axis in self.tensor.axes}
+
+    def _stored(self, depth: Value) -> Value:
+        """From elements of K to this tensor's own units."""
+        ratio = self.g.densities[self.side]
+        return depth // ratio.denominator * ratio.numerator
+
+    def _stored_size(self, piece: Piece, axis: str) -> Value:
+        return self._stored(piece.product.size(axis)) if axis == "k" else piece.product.size(axis)
+
+    def _first_row(self, piece: Piece) -> Operand:
+        return piece.corner[self.axis]
+
+    def _stored_row(self, piece: Piece, row: Operand) -> Operand:
+        """How far past `_first_row` this row of the tile is stored."""
+        return row
 
     @property
     def may_overhang(self) -> bool:
@@ -71,14 +89,14 @@ class Loader:
 
     def _position(self, start: dict[str, int]) -> tuple[Operand, Operand, int]:
         """A vector's row, and its depth as a part for this thread and a part for all."""
-        g, origin = self.g, self._origin()
+        g, origin, extent = self.g, self._origin(), self.g.stored_extent(self.side, "k")
         row, depth = origin[self.axis] + start[self.axis], origin["k"] + start["k"]
         if g.is_copied(self.side) and g.copies_in_lane_order and g.tiles[self.side].swizzle > 1:
             # Each lane's place is given, so it fetches the vector that the swizzle puts there.
             position = g.tiles[self.side].swizzled({self.axis: row, "k": depth})
             return position[self.axis], position["k"], 0
-        if start["k"] + self.layout.extent("k") - max(self.layout.offsets("k")) > g.stage_k:
-            return row, ir.minimum(depth, g.stage_k - 1), 0  # Spare threads repeat the last line.
+        if start["k"] + self.layout.extent("k") - max(self.layout.offsets("k")) > extent:
+            return row, ir.minimum(depth, extent - 1), 0  # Spare threads repeat the last line.
         return row, origin["k"], start["k"]
 
     def stream(self, piece: Piece) -> Stream:
@@ -92,7 +110,8 @@ class Loader:
 
         def offset(start: dict[str, int], skipped: int) -> Pointer:
             row, depth, further = self._position(start)
-            own = index(ir.minimum(row, last) if clamps else row) * row_stride + index(depth) * k_stride
+            row = self._stored_row(piece, ir.minimum(row, last) if clamps else row)
+            own = index(row) * row_stride + index(depth) * k_stride
             if view.is_unit("k"):
                 return Pointer(own, immediate=(skipped + further) * self.tensor.dtype.bytes)
             if few and not self.wide:
@@ -100,8 +119,9 @@ class Loader:
             return Pointer(own + k_stride * (skipped + further))
 
         offsets = [[offset(start, skipped) for start in self.vectors.starts] for skipped in self.depths]
-        address = view.at({self.axis: piece.corner[self.axis], "k": piece.first_chunk * g.solution.tile_k})
-        return Stream(address, view.stride("k") * ir.widen(piece.chunk_step * g.solution.tile_k), offsets)
+        chunk = g.stored_depth(self.side, g.solution.tile_k)
+        address = view.at({self.axis: self._first_row(piece), "k": piece.first_chunk * chunk})
+        return Stream(address, view.stride("k") * ir.widen(piece.chunk_step * chunk), offsets)
 
     def pointer(self, offset: Pointer, address: Value, is_open: Value) -> Pointer:
         if self.wide:
@@ -109,22 +129,25 @@ class Loader:
         return replace(offset, base=ir.window(address, is_open), lane_offset=offset.base)
 
     def elements(self, loaded: Sequence[Value], vectors: Vectors | None = None) -> list[Bytes]:
-        """The registers of the load layout, in the type that is multiplied."""
+        """The registers of the write layout, in the type that is multiplied."""
         places = (vectors or self.vectors).place
         stored = [Bytes(loaded[vector], place * self.tensor.dtype.bytes) for vector, place in places]
+        if self.side not in AXIS_OF:
+            return stored
         return converted(stored, self.g.kind, self.side, self.g.shared_type(self.side))
 
     def place(self, piece: Piece, depth: Value) -> Place:
         """The stage that starts at `depth`. An extent is negative if the stage lies past the end of K."""
-        corner = {self.axis: piece.corner[self.axis], "k": depth}
+        corner = {self.axis: piece.corner[self.axis], "k": self._stored(depth)}
         limit: dict[str, Operand] = {
-            axis: ir.minimum(piece.product.size(axis) - corner[axis], self.g.stage_extent(axis)) for axis in corner
+            axis: ir.minimum(self._stored_size(piece, axis) - corner[axis], self.g.stored_extent(self.side, axis))
+            for axis in corner
         }
         return Place(corner, self._origin(), limit)
 
     def load_guarded(self, piece: Piece, depth: Value, *, exactly: bool = False) -> tuple[list[Value], Vectors]:
         """The vectors that lie wholly inside the tensor, and zeros for the rest. `exactly` lets none straddle."""
-        width = math.gcd(self.width, self.tensor.whole_elements) if exactly else self.width
+        width = math.gcd(self.width, self.tensor.whole_elements) if exactly or self.is_exact else self.width
         view = piece.product.view(self.side)
         access = TileAccess(view, self.layout, self.place(piece, depth), width, self.wide, cache=self.cache)
         return [access.load(vector) for vector in range(len(access.vectors.starts))], access.vectors

@@ -11,6 +11,7 @@ from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Bytes, Operand, Pointer, SharedBuffer, Value, Var
 from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.solution.shared_tile import SharedAccess
+from gemmsmith.solution.tiling import AXIS_OF
 
 
 def thread_offsets(access: SharedAccess, starts: Sequence[dict[str, int]], thread: Value | None = None) -> list[Value]:
@@ -37,12 +38,13 @@ def thread_offsets(access: SharedAccess, starts: Sequence[dict[str, int]], threa
 class SharedOperand:
     def __init__(self, g: CooperativeGeometry, side: str, buffer: SharedBuffer) -> None:
         self.g, self.side, self.buffer, self.tile = g, side, buffer, g.tiles[side]
-        self.start = 0 if side == g.shared_sides[0] else g.tiles["a"].size
+        self.start = sum(g.tiles[name].size for name in g.shared_sides[: g.shared_sides.index(side)])
         self.writes, self.reads = g.writes(side, self.tile), g.reads(side, self.tile)
         self.matrices, self.pattern = g.matrix_layout(side, self.tile), g.load_pattern(side)
         self.write_offsets = [] if side in g.moved else thread_offsets(self.writes, self.writes.vectors.starts)
-        self.read_count, step_k = len(self.reads.vectors.starts), g.step_k // self.tile.interleave
-        starts = [{**at, "k": at["k"] + step * step_k} for step in range(g.steps) for at in self.reads.vectors.starts]
+        self.read_count = len(self.reads.vectors.starts)
+        depths = [int(step * g.step_k * g.shared_density(side)) // self.tile.interleave for step in range(g.steps)]
+        starts = [{**at, "k": at["k"] + depth} for depth in depths for at in self.reads.vectors.starts]
         self.read_offsets = thread_offsets(self.reads, starts)
         moves = np.unique(np.diff(self.reads.offsets(starts).reshape(g.steps, self.read_count, -1), axis=0))
         self.step_bytes = int(moves[0]) if len(moves) == 1 else 0  # From one step's reads to the next's, if all alike.
@@ -62,14 +64,14 @@ class SharedOperand:
     def _takes_part(self, line: int) -> Value | bool:
         """Whether this thread has a place in the tile for the vector that is `line` lines past its first."""
         pattern, slow = self.pattern, self.pattern.axes[0]
-        if pattern.is_even:
+        if pattern.is_even or self.side not in AXIS_OF:
             return True
         lines = min(pattern.down, pattern.lines - line)
         return lines * pattern.across == pattern.threads or pattern.layout.origin(slow, ir.thread_id()) < lines
 
     def write(self, elements: Sequence[Bytes], stage: Operand) -> None:
-        """`elements` are the registers of the load layout, in the shared type."""
-        lines = self.pattern.layout.offsets(self.pattern.axes[0])
+        """`elements` are the registers of the write layout, in the shared type."""
+        lines = self.g.write_layout(self.side).offsets(self.pattern.axes[0])
         for members, offset in zip(self.writes.vectors.members, self.write_offsets, strict=True):
             value, place = ir.gather([elements[i] for i in members], self.tile.dtype.bytes), offset + stage + self.start
             with ir.when(self._takes_part(lines[members[0]])):

@@ -8,6 +8,7 @@ a multiple of three workers.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import C64, C128, F32, F64, stored_as
 from gemmsmith.selection.menu import Family, Fields, Menu, either
-from gemmsmith.solution.tiling import instructions_for, lane_instructions_for
-from gemmsmith.targets import Target
+from gemmsmith.solution.instructions import instructions_for, lane_instructions_for, matrix_instructions
+from gemmsmith.solution.units import density
+from gemmsmith.targets import MatrixInstruction, Target
 
 Shape = tuple[int, int, int, int] | None
 _SIDES = (16, 32, 64, 128, 256)
@@ -95,13 +97,21 @@ class _Choices:
         kind, fixed = self.kind, self.fixed
         if "instruction" in fixed:
             return [fixed["instruction"]]
-        matrices = instructions_for(kind.factor_types, kind.acc_type, self.target, reads_shared=False)
+        matrices = self._matrices
         blocks = fixed.get("blocks_m", 1)
         shapes = [each.shape for each in matrices if (each.blocks % blocks == 0 if blocks > 1 else each.blocks == 1)]
         alone = [each.shape for each in lane_instructions_for(kind, self.target)]
         if any(fixed.get(name, 0) > (name == "k_interleave") for name in _FOR_SINGLE_THREADS):
             shapes = []
-        return [*shapes, *alone, None]
+        return [*dict.fromkeys(shapes), *alone, None]
+
+    @cached_property
+    def _matrices(self) -> list[MatrixInstruction]:
+        """An instruction that takes no scales must lie inside a block."""
+        kind = self.kind
+        rows = matrix_instructions(kind, self.target, swap=self.fixed.get("swap", kind.sparse == "b"))
+        block = min((scales.depth for side in "ab" if (scales := kind.scales(side))), default=math.inf)
+        return [row for row in rows if row.is_scaled or row.k <= block]
 
     @property
     def can_copy(self) -> bool:
@@ -116,8 +126,8 @@ class _Choices:
     def _common(self) -> Fields:
         far = {name for name, tensor in self.kind.tensors.items() if tensor.far}
         return {
-            "buffer_load": not far & {"a", "b"},
-            "buffer_store": not far - {"a", "b"},
+            "buffer_load": not any(map(self.kind.operand_of, far)),
+            "buffer_store": all(map(self.kind.operand_of, far)),
             "dependent_launch": self.target.dependent_launch,
             "chiplets": self.target.chip.chiplets,
             "persistent": any(map(self.fixed.get, _NEEDS_MANY_TILES)) and not self.fixed.get("stream_k"),
@@ -131,6 +141,7 @@ class _Choices:
 
     def listed_forms(self, broad: bool) -> Iterator[Fields]:
         forms, shapes = _FORMS.get(self.kind.factor_types[0], ()) if self.can_copy else (), self.shapes()
+        forms = () if self.kind.is_encoded else forms
         for (m, n, k), (workers_m, workers_n), occupancy, stages, depth, is_default in forms:
             if (shape := (16, 8, depth, 1) if depth else None) not in shapes or not (is_default or broad):
                 continue
@@ -146,6 +157,8 @@ class _Choices:
         fixed, is_matrix = self.fixed, _is_matrix(shape)
         # Put the axis along which a thread holds neighbours, or its lanes do, on D's contiguous axis.
         swap = is_matrix and (self.kind.d.fastest == "n") == (self.target.vendor == "amd")
+        if any(row.is_sparse and row.shape == shape for row in self._matrices):
+            swap = self.kind.sparse == "b"
         for swapped in either(fixed, "swap", (swap, not swap) if shape and shape[0] != shape[1] else (swap,)):
             spans = self._spans(shape, swapped)
             tile_m, tile_n = self._side("m", "a", m, spans[0]), self._side("n", "b", n, spans[1])
@@ -189,13 +202,14 @@ class _Choices:
         """The elements that one of `MAX_LOADS` brings."""
         kind, target, tensor = self.kind, self.target, self.kind.tensors[side]
         rows = instructions_for(kind.factor_types, kind.acc_type, target, reads_shared=False)
-        rows += tuple(lane_instructions_for(kind, target))
+        rows += lane_instructions_for(kind, target)
         multiplied = (rows[0].a_type if rows else kind.acc_type).real
         if self.fixed.get(f"pack_{side}"):
             return 16 // multiplied.bytes
         if tensor.dtype.real.bits != multiplied.bits or tensor.dtype is not stored_as(kind.factor_types[side == "b"]):
             return 1
-        return 16 // tensor.dtype.bytes if target.unaligned_access and not tensor.strided else tensor.aligned_elements
+        anywhere = target.unaligned_access and not tensor.strided
+        return math.ceil((16 // tensor.dtype.bytes if anywhere else tensor.aligned_elements) / density(kind, side))
 
     def _threads(self, area: int, is_matrix: bool) -> int:
         return 256 if self.target.lanes == 64 or area > 16384 or not is_matrix else 128
@@ -204,7 +218,7 @@ class _Choices:
         fixed, kind = self.fixed, self.kind
         if "tile_k" in fixed:
             return [fixed["tile_k"]]
-        line = 128 // max(tensor.dtype.bytes for tensor in (kind.a, kind.b))
+        line = 1024 // max(4 if tensor.dtype.bits == 4 else 8 * tensor.dtype.bytes for tensor in (kind.a, kind.b))
         area = m * n
         small = 4 if area <= 1024 else 2 if area <= 4096 else 1
         depths = [line * small, line, line // 2, line // 4] if _is_matrix(shape) else [line // 2, line // 4, line // 8]
@@ -213,7 +227,7 @@ class _Choices:
         deepest = MAX_LOADS * self._threads(area, _is_matrix(shape)) / (m / self._width("a") + n / self._width("b"))
         depths = [min(depth, 1 << max(3, int(math.log2(deepest)))) for depth in depths]
         wide_read = max(fixed.get("local_read_width", 0), fixed.get("k_interleave", 1))
-        step = (shape[2] if shape else 1) * fixed.get("local_split", 1)
+        step = math.lcm(shape[2] if shape else 1, kind.k_multiple) * fixed.get("local_split", 1)
         loads = math.lcm(*(self._load_multiple(side, "k") for side in "ab"))
         units = (math.lcm(step * each, loads) * fixed.get("shared_parts", 1) for each in (1, max(1, wide_read)))
         return list(dict.fromkeys(min(round_up(max(1, depth), unit), 1024) for unit in units for depth in depths))

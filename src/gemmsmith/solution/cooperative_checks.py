@@ -3,6 +3,7 @@
 from gemmsmith.arithmetic import is_power_of_two
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
+from gemmsmith.solution.encoded_checks import block_faults, encoding_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
 from gemmsmith.solution.tiling import AXIS_OF
 
@@ -10,9 +11,9 @@ _ABOUT_SHARED_MEMORY = ("direct_to_shared", "loads_coalesced", "wave_separate", 
 
 
 def cooperative_faults(g: CooperativeGeometry) -> Faults:
-    if g.declared.is_encoded:
-        yield "this loop cannot yet take block-scaled, sub-byte or sparse operands; use plain, dense ones"
+    yield from block_faults(g)
     yield from _step_faults(g)
+    yield from encoding_faults(g)
     for side in (side for side in "ab" if side not in g.moved):
         yield from _load_faults(g, side)
         yield from _register_faults(g, side) if g.skips_shared(side) else _staging_faults(g, side)
@@ -32,7 +33,7 @@ def _step_faults(g: CooperativeGeometry) -> Faults:
     for name in ("local_read_width", "k_interleave"):
         if (width := getattr(solution, name)) and not is_power_of_two(width):
             yield f"{name}={width} must be a power of two, such as {1 << width.bit_length() - 1}"
-    if solution.local_read_width and not g.shared_sides:
+    if solution.local_read_width and all(map(g.skips_shared, "ab")):
         yield "local_read_width has no effect when both operands skip shared memory; drop it"
     if solution.k_interleave > 1 and g.instruction.k == 1 and all(g.interleave(side) == 1 for side in "ab"):
         yield f"k_interleave={solution.k_interleave} needs a tile-contiguous operand in shared memory; drop k_major_a"
@@ -41,11 +42,13 @@ def _step_faults(g: CooperativeGeometry) -> Faults:
 
 
 def _load_faults(g: CooperativeGeometry, side: str) -> Faults:
-    solution, tensor, width = g.solution, g.kind.tensors[side], g.load_width(side)
+    solution, tensor, width = g.solution, g.kind.tensors[side], g.solution.of("load_width", side)
     if g.access_width(side) > g.widest_load(side):
         yield (
             f"load_width_{side}={width} needs a contiguous {side.upper()} that is aligned to it; "
             f"use {g.widest_load(side)}, or pack_{side}=True"
+            if g.densities[side] == 1
+            else f"load_width_{side}={width} needs rows of {side.upper()} that are aligned to it; use 0"
         )
     if tensor.far and solution.buffer_load:
         yield f"the strides of {side.upper()} are negative or too long for 32-bit offsets; use buffer_load=False"
@@ -68,7 +71,7 @@ def _register_faults(g: CooperativeGeometry, side: str) -> Faults:
 def _staging_faults(g: CooperativeGeometry, side: str) -> Faults:
     solution, pattern = g.solution, g.load_pattern(side)
     fast, loads = pattern.axes[1], pattern.loads_coalesced
-    multiple = pattern.width * (solution.shared_parts if fast == "k" else 1)
+    multiple = int(pattern.width / g.densities[side]) * solution.shared_parts if fast == "k" else pattern.width
     yield from not_a_multiple(f"tile_{fast}", solution.tile(fast), multiple, f"load_width_{side}")
     if loads and (pattern.line_vectors % loads or pattern.across > g.threads):
         yield (
@@ -115,7 +118,7 @@ def _copy_faults(g: CooperativeGeometry, side: str) -> Faults:
 
 def _pipeline_faults(g: CooperativeGeometry) -> Faults:
     solution, ahead = g.solution, g.solution.prefetch_global
-    copied = [side for side in "ab" if g.is_copied(side) or side in g.moved]
+    copied = [side for side in g.carried if g.is_copied(side) or side in g.moved]
     if ahead > 2 and (not copied or len(copied) < len(g.shared_sides)):
         yield f"prefetch_global={ahead} needs direct_to_shared_a and direct_to_shared_b; without them use 2"
     if g.stages > 2 and not copied:

@@ -53,7 +53,10 @@ def with_known_multiples(kind: ProblemType, solution: Solution) -> ProblemType:
     """`kind` with the longer whole vectors that the required sizes allow."""
     tensors = {}
     for name, tensor in kind.tensors.items() if solution.requires else ():
-        whole = math.gcd(MAX_ALIGN, known_multiple(solution, tensor.fastest) * tensor.dtype.bytes)
+        length = known_multiple(solution, tensor.fastest)
+        one, many = (kind.stored_sizes(name, {tensor.fastest: n})[tensor.fastest] for n in (length, 1024 * length))
+        is_exact = many == 1024 * one  # Rather than rounded up to a block or a byte.
+        whole = math.gcd(MAX_ALIGN, (one if is_exact else 1) * tensor.dtype.bytes)
         if whole > tensor.whole:
             tensors[name] = replace(tensor, whole=whole)
     return kind.with_tensors(tensors) if tensors else kind
@@ -99,12 +102,16 @@ def check_problem(solution: Solution, problem: Problem, strides: Mapping[str, St
         return
     kind, sizes = problem.type, problem.sizes
     matrices = {name: kind.tensors[name] for name in "abcd" if name in kind.tensors}
-    moved = sum(math.prod(sizes[axis] for axis in t.axes) * t.dtype.bytes for t in matrices.values()) * problem.batch
+    moved = problem.batch * sum(
+        math.prod(problem.stored_sizes(name)[axis] for axis in t.axes) * t.dtype.bytes for name, t in matrices.items()
+    )
     facts: dict[str, complex] = {**sizes, "intensity": problem.flops / max(moved, 1)}
     for name, tensor in matrices.items():
         for axis in (*tensor.axes, "batch"):
             if strides and sizes[axis] > 1:  # The stride of an axis of length one is never used.
-                facts[f"{name}.{axis}"] = strides[name].along(axis) / tensor.dtype.bytes
+                facts[f"{name}.{axis}"] = strides[name].along(axis) * 8 / tensor.dtype.bits
+        if tensor.dtype.is_sub_byte and f"{name}.k" in facts:
+            facts[f"{name}.k"] = 1
     _check(solution, facts)
 
 

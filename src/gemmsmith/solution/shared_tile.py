@@ -78,7 +78,7 @@ class SharedTile:
         line = self.line_bytes
         intervals = [line << n for n in range(4)] if interval is None else [interval or line]
         padded = [max(line, least_interval) << n for n in range(4)] if interval is None else intervals
-        for size in (0, 8, 16, 32, 64, 128, 4) if pad is None else (pad * self.dtype.bytes,):
+        for size in (0, 8, 16, 32, 64, 128, 4) if pad is None else (self.dtype.bytes_of(pad),):
             if size % self.dtype.bytes == 0:
                 yield from (replace(self, pad=size, interval=every) for every in (padded if size else padded[:1]))
         if pad is None and interval is None and is_power_of_two(line) and self.lines * line % BANK_ROW_BYTES == 0:

@@ -9,8 +9,10 @@ from functools import cache, cached_property
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import DType, ProblemType, Tensor
-from gemmsmith.problem.dtypes import BF16, F16, F32, I8, I32, TF32, stored_as
+from gemmsmith.problem.dtypes import F16, F32, stored_as
 from gemmsmith.solution.folding import folded
+from gemmsmith.solution.instructions import instructions_for as instructions_for
+from gemmsmith.solution.instructions import lane_instructions_for, matrix_instructions
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.requirements import known_multiple, with_known_multiples
 from gemmsmith.targets import Digit, Layout, MatrixInstruction, Target
@@ -18,29 +20,6 @@ from gemmsmith.targets.layout import Digits, divide
 from gemmsmith.targets.target import multiply_add
 
 AXIS_OF = {"a": "m", "b": "n"}
-_HOLDS_EXACTLY = {F16: F32, BF16: F32, TF32: F32, I8: I32}
-
-
-@cache
-def instructions_for(
-    factors: tuple[DType, DType], acc: DType, target: Target, *, reads_shared: bool
-) -> tuple[MatrixInstruction, ...]:
-    """The matrix instructions for these types, or else for the narrowest types that hold them exactly."""
-    a, b = (factor.real for factor in factors)
-    found = tuple(
-        instruction
-        for instruction in target.instructions
-        if (instruction.a_type, instruction.b_type, instruction.acc_type) == (a, b, acc.real)
-        and instruction.reads_shared == reads_shared
-    )
-    wider = F16 if a.is_fp8 else _HOLDS_EXACTLY.get(a)
-    return found if found or not wider else instructions_for((wider, wider), acc, target, reads_shared=reads_shared)
-
-
-def lane_instructions_for(kind: ProblemType, target: Target) -> list[MatrixInstruction]:
-    """The dot products and packed multiply-adds for exactly these types."""
-    types = (*(factor.real for factor in kind.factor_types), kind.acc_type.real)
-    return [each for each in target.lane_instructions if (each.a_type, each.b_type, each.acc_type) == types]
 
 
 @cache
@@ -85,10 +64,8 @@ class Tiling:
         reads_shared = solution.loop == "copy_engine" and self.target.copy_engine == "tma"
         if solution.instruction is None and not reads_shared:
             return self._dot_product() or multiply_add(kind.acc_type.real, self.target.lanes)
-        first, second = kind.factor_types
-        factors = (second, first) if solution.swap else (first, second)
-        available = instructions_for(factors, kind.acc_type, self.target, reads_shared=reads_shared)
-        available += () if reads_shared else tuple(lane_instructions_for(kind, self.target))
+        available = matrix_instructions(kind, self.target, swap=solution.swap, reads_shared=reads_shared)
+        available += () if reads_shared else lane_instructions_for(kind, self.target)
         wanted = solution.instruction or (0, 0, 0, 0)
         nearest = min(
             available, key=lambda i: sum(abs(x - y) for x, y in zip(i.shape, wanted, strict=True)), default=None
@@ -97,7 +74,10 @@ class Tiling:
             remedy = (
                 f"the nearest is {list(nearest.shape)}" if nearest else "use the cooperative loop, instruction=None"
             )
-            raise Unsupported(f"{self.target.name} has no {first} instruction {list(wanted)} for this loop; {remedy}")
+            if kind.sparse and self.target.sparse_instructions and not self._is_first(kind.sparse):
+                remedy += f", and a sparse one needs swap={not solution.swap}"
+            dtype = kind.factor_types[0]
+            raise Unsupported(f"{self.target.name} has no {dtype} instruction {list(wanted)} for this loop; {remedy}")
         return nearest
 
     def _dot_product(self) -> MatrixInstruction | None:
