@@ -19,6 +19,7 @@ from gemmsmith.ir import Accumulator, Bytes, Operand, Value, Var
 from gemmsmith.kernels.deferred_stores import DeferredOutput
 from gemmsmith.kernels.encoded_multiplier import EncodedMultiplier
 from gemmsmith.kernels.feed import Feed, needs_guards, unguarded_chunks
+from gemmsmith.kernels.gathering import GatheringLoader
 from gemmsmith.kernels.loader import Loader
 from gemmsmith.kernels.multiplier import Multiplier, new_accumulator, untie
 from gemmsmith.kernels.omissions import Omissions, never
@@ -57,6 +58,8 @@ def cooperative_gemm(g: CooperativeGeometry) -> None:
 
 
 def _loader(g: CooperativeGeometry, side: str) -> Loader:
+    if g.kind.contraction:
+        return GatheringLoader(g, side)
     return ScaleLoader(g, side) if side in g.block_depths else Loader(g, side)
 
 

@@ -21,6 +21,8 @@ def unguarded_chunks(g: CooperativeGeometry, loaders: Sequence[Loader], piece: P
 
 
 def needs_guards(g: CooperativeGeometry, loaders: Sequence[Loader]) -> bool:
+    if g.kind.contraction:  # Its loads carry their own masks.
+        return False
     return any(g.has_edge("k") or loader.may_overhang for loader in loaders)
 
 

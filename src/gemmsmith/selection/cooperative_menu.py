@@ -209,7 +209,8 @@ class _Choices:
         if tensor.dtype.real.bits != multiplied.bits or tensor.dtype is not stored_as(kind.factor_types[side == "b"]):
             return 1
         anywhere = target.unaligned_access and not tensor.strided
-        return math.ceil((16 // tensor.dtype.bytes if anywhere else tensor.aligned_elements) / density(kind, side))
+        widest = 16 // tensor.dtype.bytes if anywhere else tensor.aligned_elements
+        return min(widest, tensor.whole_elements) if kind.contraction else math.ceil(widest / density(kind, side))
 
     def _threads(self, area: int, is_matrix: bool) -> int:
         return 256 if self.target.lanes == 64 or area > 16384 or not is_matrix else 128

@@ -220,9 +220,9 @@ class CooperativeGeometry(CarriedTensors):
         tensor = self.kind.tensors[side]
         anywhere = self.target.unaligned_access and not tensor.strided
         widest = MAX_ACCESS_BYTES // tensor.dtype.bytes if anywhere else tensor.aligned_elements
-        if side in AXIS_OF or tensor.fastest == "k":
-            return widest
-        return math.gcd(widest, tensor.whole_elements) if self.block_rows(side) == 1 else 1  # None overhangs.
+        if side not in AXIS_OF and tensor.fastest != "k":  # Scales and metadata never overhang an edge.
+            return math.gcd(widest, tensor.whole_elements) if self.block_rows(side) == 1 else 1
+        return math.gcd(widest, tensor.whole_elements) if self.kind.contraction else widest
 
     @_remembered
     def load_width(self, side: str) -> int:
@@ -243,8 +243,13 @@ class CooperativeGeometry(CarriedTensors):
         return 1 if self.transposes(side) else max(1, fitting)
 
     def access_width(self, side: str) -> int:
-        """A load of 6 elements is three accesses of 2, and one of 32 bytes is two of 16."""
-        return math.gcd(self.load_width(side), MAX_ACCESS_BYTES // self.kind.tensors[side].dtype.bytes)
+        """A load of 6 elements is three accesses of 2, and one of 32 bytes is two of 16.
+
+        A load straight to registers is also cut where the lane's run of neighbours ends.
+        """
+        tensor = self.kind.tensors[side]
+        run = self.read_layout(side).run(tensor.fastest) if self.skips_shared(side) else 0
+        return math.gcd(self.load_width(side), MAX_ACCESS_BYTES // tensor.dtype.bytes, run)
 
     @_remembered
     def load_pattern(self, side: str) -> LoadPattern:
@@ -367,6 +372,8 @@ class CooperativeGeometry(CarriedTensors):
                 total += (rows if tensor.fastest == "k" else loads) * (2 - solution.buffer_load)
                 staged = (9 if side in AXIS_OF else 2) + loads * ceil_div(width * tensor.dtype.bytes, 4)
                 total += 0 if self.is_copied(side) else staged
+            if contraction := self.kind.contraction:  # Each row's place in each padding, and the digits of a depth.
+                total += 6 + rows * sum(padding.side == side for padding in contraction.padded)
             if side in self.shared_sides and side not in AXIS_OF:
                 total += len(set(self.read_layout(side).offsets(axis))) * (2 + self.promotes)
             elif side in self.shared_sides:

@@ -5,7 +5,6 @@ from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.encoded_checks import block_faults, encoding_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
-from gemmsmith.solution.tiling import AXIS_OF
 
 _ABOUT_SHARED_MEMORY = ("direct_to_shared", "loads_coalesced", "wave_separate", "pad", "pad_interval")
 
@@ -55,17 +54,12 @@ def _load_faults(g: CooperativeGeometry, side: str) -> Faults:
 
 
 def _register_faults(g: CooperativeGeometry, side: str) -> Faults:
-    solution, tensor, name = g.solution, g.kind.tensors[side], f"direct_to_registers_{side}"
+    solution, name = g.solution, f"direct_to_registers_{side}"
     for parameter in _ABOUT_SHARED_MEMORY:
         if (value := solution.of(parameter, side)) and (parameter, value) != ("loads_coalesced", 1):
             yield f"{parameter}_{side}={value} is for an operand in shared memory; drop it, or {name}"
     if g.transposes(side):
         yield f"{name} keeps the order of {side.upper()}; drop k_major_{side}"
-    if (run := g.read_layout(side).run(tensor.fastest)) % g.access_width(side):
-        yield (
-            f"with {name} a thread takes {run} neighbouring elements, so load_width_{side}={g.load_width(side)} "
-            f"is too long; use {run}, or raise vector_width_{AXIS_OF[side]}"
-        )
 
 
 def _staging_faults(g: CooperativeGeometry, side: str) -> Faults:

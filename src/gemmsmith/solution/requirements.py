@@ -52,7 +52,7 @@ def required_scalars(solution: Solution) -> dict[str, float]:
 def with_known_multiples(kind: ProblemType, solution: Solution) -> ProblemType:
     """`kind` with the longer whole vectors that the required sizes allow."""
     tensors = {}
-    for name, tensor in kind.tensors.items() if solution.requires else ():
+    for name, tensor in kind.tensors.items() if solution.requires and not kind.contraction else ():
         length = known_multiple(solution, tensor.fastest)
         one, many = (kind.stored_sizes(name, {tensor.fastest: n})[tensor.fastest] for n in (length, 1024 * length))
         is_exact = many == 1024 * one  # Rather than rounded up to a block or a byte.
