@@ -2,7 +2,7 @@
 
     rows = Dimension(size=16, extent=Bounded(rows_left, 16), stride=pitch)
     descriptor = Descriptor(address=corner, shared_address=0, unit_bytes=2, dimensions=(Dimension(64, 64), rows))
-    move_tile(descriptor.words(), tiles)
+    move_tile(descriptor.words(), tiles, size=2048)
     wait(commit("copy"))
 
 That brings 16 rows of 64 halves, with zeros for the rows past `rows_left`. No field can spill into its neighbour: a
@@ -121,7 +121,10 @@ def _parts(name: str, setting: Setting) -> list[tuple[Value, int]]:
     return [(as_value(setting >> low & 2**32 - 1), min(32, bits - low)) for low in range(0, bits, 32)]
 
 
-def move_tile(words: list[Value], buffer: SharedBuffer, cache: Cache = "") -> None:
-    """The wave starts the copy that a descriptor's `words` name, into `buffer`. `commit("copy")` gives the token."""
+def move_tile(words: list[Value], buffer: SharedBuffer, size: int, cache: Cache = "") -> None:
+    """The wave starts the copy that a descriptor's `words` name, into `buffer`. `commit("copy")` gives the token.
+
+    `size` is the bytes that it usually moves, for the cycle model.
+    """
     groups = [span for span in pairwise(accumulate(GROUP_WORDS, initial=0)) if span[0] < len(words)]
-    current().emit("move_tile", words, buffer=buffer, groups=groups, cache=cache)
+    current().emit("move_tile", words, buffer=buffer, groups=groups, size=size, cache=cache)

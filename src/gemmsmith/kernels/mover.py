@@ -165,7 +165,7 @@ class _Walk:
 
     def __init__(self, slab: _Slab, operand: MovedOperand, intervals: _Intervals | None) -> None:
         self.slab, self.buffer, self.cache, self.intervals = slab, operand.shared.buffer, operand.cache, intervals
-        self.address = ir.variable(slab.address)
+        self.size, self.address = operand.lines * operand.tile.line_bytes, ir.variable(slab.address)
         self.spans = [
             span if ir.as_value(span.step).const == 0 else span._replace(left=ir.variable(span.left))
             for span in slab.spans
@@ -178,7 +178,13 @@ class _Walk:
                 span.left.set(span.left - span.step)
 
     def _move(
-        self, is_open: Value, shared: Value, address: Value, extents: Sequence[Operand], iteration: Iteration | None
+        self,
+        is_open: Value,
+        shared: Value,
+        address: Value,
+        extents: Sequence[Operand],
+        iteration: Iteration | None = None,
+        size: int = 0,
     ) -> None:
         if is_open.const is False:
             return
@@ -191,14 +197,14 @@ class _Walk:
             iteration=iteration,
         )
         pairs = zip_longest(self.slab.steady, changing.words(), fillvalue=ir.constant(0))
-        move_tile([steady | word for steady, word in pairs], self.buffer, self.cache)
+        move_tile([steady | word for steady, word in pairs], self.buffer, size, self.cache)
 
     def move(self, stage: Operand, is_open: Value) -> None:
         shared, extents = self.slab.shared_address + stage, [span.extent() for span in self.spans]
         if self.intervals:
             self._iterate(self.intervals, is_open, shared, *extents)
         else:
-            self._move(is_open, shared, self.address, extents, None)
+            self._move(is_open, shared, self.address, extents, size=self.size)
 
     def _iterate(self, each: _Intervals, is_open: Value, shared: Value, length: Value, lines: Value) -> None:
         """Sources differ on whether later iterations see a smaller extent, so none is left to cross the edge.
@@ -211,10 +217,10 @@ class _Walk:
             return Iteration(Bounded(ir.maximum(count - 1, 0), each.total - 1), *steps)
 
         done = lines // each.lines
-        self._move(is_open & (done > 0), shared, self.address, (length, lines), iteration(done))
+        self._move(is_open & (done > 0), shared, self.address, (length, lines), iteration(done), self.size)
         if each.lines > 1:
             place, address = shared + done * each.shared_bytes, self.address + each.global_bytes * ir.widen(done)
-            self._move(is_open & (done < each.total), place, address, (length, lines % each.lines), None)
+            self._move(is_open & (done < each.total), place, address, (length, lines % each.lines))
             done = done + 1
         rest = each.total - done
         self._move(is_open & (rest > 0), shared + done * each.shared_bytes, self.address, (0, 0), iteration(rest))

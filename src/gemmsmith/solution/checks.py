@@ -6,6 +6,7 @@ from dataclasses import fields
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import stored_as
+from gemmsmith.solution.contraction_checks import contraction_faults
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.cooperative_checks import cooperative_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
@@ -59,6 +60,7 @@ def geometry(kind: ProblemType, solution: Solution, target: Target) -> Geometry:
 
 def _tiling_faults(g: Tiling) -> Faults:
     solution, target = g.solution, g.target
+    yield from contraction_faults(g.declared, solution)
     if solution.loop == "copy_engine" and not target.copy_engine:
         yield f"{target.name} has no copy engine; use loop=cooperative"
     for name in _MEANINGLESS["" if solution.loop == "cooperative" else target.copy_engine]:

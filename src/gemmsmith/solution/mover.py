@@ -13,7 +13,8 @@ from typing import Literal
 from gemmsmith.arithmetic import round_up
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
-from gemmsmith.solution.shared_tile import MAX_ACCESS_BYTES, SharedTile
+from gemmsmith.solution.shared_tile import SharedTile
+from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.mover import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES, UNIT_BYTES
 
 _WHOLE_BLOCKS = 1 << 20  # A size that no block of scales, metadata or packed bits cuts short.

@@ -16,7 +16,8 @@ def _move_tile(e: Emitter, op: Op) -> None:
     held = sum(ref.size for key, ref in e.hoisted.items() if isinstance(key, tuple) and key[0][:1] == ("descriptor",))
     stays = e.preheader is not None and held + len(op.args) <= RESIDENT_WORDS
     groups = tuple(_group(e, op, range(*span), stays=stays) for span in op.attrs["groups"])
-    e.emit("tensor_load_to_lds", Unit.TENSOR, uses=groups).modifiers = e.dialect.load_bits.get(op.attrs["cache"], "")
+    inst = e.emit("tensor_load_to_lds", Unit.TENSOR, uses=groups)
+    inst.size, inst.modifiers = op.attrs["size"], e.dialect.load_bits.get(op.attrs["cache"], "")
 
 
 def _group(e: Emitter, op: Op, span: range, *, stays: bool) -> Ref:

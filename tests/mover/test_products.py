@@ -1,0 +1,101 @@
+"""The Tensor Data Mover gives the exact product for every layout, type, batching and division of K."""
+
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from correctness.cases import SPLITS
+from correctness.devices import device_named
+from mover.draws import drawn
+from mover.moves import moved
+
+from gemmsmith.errors import Unsupported
+from gemmsmith.problem import Problem, dense_problem
+from gemmsmith.problem.dtypes import BF16, C128, E4M3, F16, F32, F64, I8
+from gemmsmith.runtime import prepare
+from gemmsmith.runtime.host import check, sample_call
+from gemmsmith.selection import ranked
+from gemmsmith.targets import target_named
+
+GFX1250 = target_named("gfx1250")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(BF16, "rrr"), (F16, "ccc"), (E4M3, "crr"), (I8, "rcr"), (F32, "rrc"), (F64, "crr"), (C128, "rcr")]
+)  # fmt: skip
+def test_every_type_and_layout(dtype, layout):
+    depth = 128 // dtype.bytes
+    assert moved(dtype, (37, 21, 2 * depth + 3), {"layout": layout}, tile_k=depth).mistakes() == []
+
+
+@pytest.mark.parametrize("split", ["teams", "two kernels", "single kernel", "stream-k 1", "stream-k 3"])
+def test_k_is_divided(split):
+    grid = {"grid": 3} if "stream" in split else {}
+    assert moved(sizes=(40, 24, 330), problem={"layout": "rrr"}, **SPLITS[split], **grid).mistakes() == []
+
+
+@pytest.mark.parametrize("batching", ["strided", "pointers", "ragged_m", "ragged_k"])
+def test_batches_and_groups(batching):
+    problem = {"batch": 3, "batching": batching, "layout": "crr"}
+    assert moved(problem=problem, split_k=2, split_contiguous=False).mistakes() == []
+
+
+def test_a_persistent_cluster_loads_the_next_tile_ahead_even_past_the_edge():
+    product = moved(sizes=(70, 40, 130), cluster_m=2, grid=2, persistent=True, prefetch_across_tiles=True)
+    assert product.mistakes() == []
+    assert product.mistakes(k=0) == []
+
+
+def spread(array, axis, stride):
+    """A copy with that stride along `axis`, in memory that exists only where it is touched."""
+    pages = mmap.mmap(-1, array.shape[axis] * stride, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_NORESERVE)
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    strides = [stride if each == axis else step for each, step in enumerate(array.strides)]
+    far = np.ndarray(array.shape, array.dtype, pages, strides=strides)
+    far[...] = array
+    return far
+
+
+@pytest.mark.parametrize(
+    ("axis", "fixed"),
+    [(1, {"split_k": 3}), (1, {"stream_k": 1, "grid": 3}), (1, {"engine_iterate": "b", "split_k": 1}), (0, {})],
+)
+def test_strides_past_4_gib(axis, fixed):
+    """Counted in elements too, a stride needs more than 32 bits, and its low word carries as K advances."""
+    call = sample_call(dense_problem(20, 24, 19, F32, layout="rrr", batch=2), integers=True)
+    call.arrays["b"] = spread(call.arrays["b"], axis, 2**34 + 2**31 + 4096)
+    call = call.described()
+    fixed = {"loop": "copy_engine", "tile_m": 32, "tile_n": 32, "tile_k": 8, "pack_b": False, **fixed}
+    assert check(prepare(call.problem, device_named("gfx1250"), call.strides, fixed), call) == []
+
+
+def with_a(**traits):
+    kind = dense_problem(512, 512, 512, BF16).type
+    return Problem(replace(kind, a=replace(kind.a, **traits)), 512, 512, 512)
+
+
+def test_selection_takes_the_mover_where_it_can_read_the_operands():
+    assert {solution.loop for solution in ranked(with_a(align=2), GFX1250)} == {"copy_engine"}
+    for traits in ({"strided": True}, {"backwards": True, "far": True}):
+        assert ranked(with_a(**traits), GFX1250)[0].loop == "cooperative"
+
+
+def test_asked_for_by_name_it_packs_only_what_it_cannot_read():
+    best = ranked(with_a(backwards=True, far=True), GFX1250, fixed={"loop": "copy_engine"})[0]
+    assert (best.pack_a, best.pack_b) == (True, False)
+    with pytest.raises(Unsupported, match="only positive strides"):
+        ranked(with_a(backwards=True, far=True), GFX1250, fixed={"loop": "copy_engine", "pack_a": False})
+
+
+def test_a_random_solution_is_refused_or_right():
+    """A quick sample of what benchmarks/sweep_mover.py runs at length."""
+    built = 0
+    for seed in range(6):
+        try:
+            family = drawn(seed, device_named("gfx1250"))
+        except Unsupported:
+            continue
+        assert family.failures(integers=True, small=True) == [], family
+        built += 1
+    assert built >= 3
