@@ -11,11 +11,39 @@ from typing import TYPE_CHECKING, Any
 from gemmsmith.errors import Error
 
 if TYPE_CHECKING:
-    from gemmsmith.api import Plan, grouped_matmul, matmul, matmul_list, plan, use_library
+    from gemmsmith.api import (
+        Plan,
+        Quantized,
+        Sparse,
+        compress,
+        decompress,
+        dequantize,
+        grouped_matmul,
+        matmul,
+        matmul_list,
+        plan,
+        quantize,
+        use_library,
+    )
     from gemmsmith.solution import Solution
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Plan", "Solution", "grouped_matmul", "matmul", "matmul_list", "plan", "use_library"]
+__all__ = [
+    "Error",
+    "Plan",
+    "Quantized",
+    "Solution",
+    "Sparse",
+    "compress",
+    "decompress",
+    "dequantize",
+    "grouped_matmul",
+    "matmul",
+    "matmul_list",
+    "plan",
+    "quantize",
+    "use_library",
+]
 
 
 def __getattr__(name: str) -> Any:

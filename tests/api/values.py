@@ -26,3 +26,15 @@ def splitting(where, split):
 
 def product(a, b):
     return np.matmul(wide(a), wide(b))
+
+
+def varied(*shape):
+    """Normal values whose size changes from row to row, and every 32 columns."""
+    sizes = 2.0 ** _CHANCE.integers(-3, 4, (*shape[:-1], shape[-1] // 32 + 1))
+    return (_CHANCE.standard_normal(shape) * sizes.repeat(32, -1)[..., : shape[-1]]).astype(np.float32)
+
+
+def two_of_four(array):
+    """With two zeros at random places in each four along the last axis."""
+    places = _CHANCE.random((array.size // 4, 4)).argsort(-1).reshape(array.shape)
+    return np.where(places < 2, array, np.zeros_like(array))

@@ -86,7 +86,7 @@ def test_repeats_merge_and_every_other_line_is_accounted_for(read):
         profile,
         "",
         "rocblas-bench -f gemv -m 4 -n 4",
-        f"hipblaslt-bench {LINEAR} --scaleA 3",
+        f"hipblaslt-bench {LINEAR} --scaleA 4",
         "hipblaslt-bench -m 0",
         "hipblaslt-bench --api_method c -m 768 -n 96 -k 3072 --lda 30",
         profile[:40],
@@ -98,7 +98,7 @@ def test_repeats_merge_and_every_other_line_is_accounted_for(read):
     assert [(each.lines, int(each.first.split()[-1])) for each in found.passed_over.values()] == [
         (2, 2), (1, 5), (1, 6), (1, 7), (1, 8), (1, 9), (1, 10),
     ]  # fmt: skip
-    assert {"gemv is not a GEMM", "block scales are not supported"} < found.passed_over.keys()
+    assert {"gemv is not a GEMM", "the scale mode '4' is not supported"} < found.passed_over.keys()
 
 
 @pytest.mark.parametrize(

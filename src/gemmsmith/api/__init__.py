@@ -6,6 +6,22 @@ The first call of a kind goes `libraries` (read the arrays), `lowering` (state t
 
 from gemmsmith.api.functions import grouped_matmul, matmul, use_library
 from gemmsmith.api.lists import matmul_list
+from gemmsmith.api.operands import Quantized, Sparse
 from gemmsmith.api.plans import Plan, plan
+from gemmsmith.api.quantization import dequantize, quantize
+from gemmsmith.api.sparsity import compress, decompress
 
-__all__ = ["Plan", "grouped_matmul", "matmul", "matmul_list", "plan", "use_library"]
+__all__ = [
+    "Plan",
+    "Quantized",
+    "Sparse",
+    "compress",
+    "decompress",
+    "dequantize",
+    "grouped_matmul",
+    "matmul",
+    "matmul_list",
+    "plan",
+    "quantize",
+    "use_library",
+]

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith.api.options import Arguments
+from gemmsmith.api.options import FORMATS, Arguments
 from gemmsmith.errors import InvalidInput
-from gemmsmith.problem import Activation, DType, Epilogue, ProblemType, Tensor, dtype_named
-from gemmsmith.problem.dtypes import BF16, F32, TF32, stored_as
+from gemmsmith.problem import Activation, BlockScales, DType, Epilogue, ProblemType, Tensor, dtype_named
+from gemmsmith.problem.block_scales import SCALINGS
+from gemmsmith.problem.dtypes import BF16, F32, TF32, can_multiply, stored_as
+from gemmsmith.problem.epilogue import TENSOR_FIELDS
+from gemmsmith.problem.operand_types import QUANTIZED
 from gemmsmith.problem.problem import Batching, default_output
 from gemmsmith.problem.records import field_types, read_value
 from gemmsmith.runtime.host import scalar_arguments
@@ -23,9 +26,7 @@ def result_type(a: DType, b: DType, out: DType | None, arguments: Arguments) -> 
     asked = stored_as(dtype_named(arguments["out_dtype"])) if "out_dtype" in arguments else None
     if asked and out and asked is not out:
         raise InvalidInput(f"out holds {out}, but out_dtype is {asked}; drop one of them")
-    if a is not b and a.bits == b.bits:
-        return asked or out or F32
-    return asked or out or default_output(max(a, b, key=lambda dtype: dtype.bits))
+    return asked or out or default_output(a, b, is_scaled=any(name in arguments for name in FORMATS))
 
 
 def traced(activation: Any) -> tuple[Activation, ...]:
@@ -42,10 +43,11 @@ def is_whole(number: Any) -> bool:
 
 
 def problem_type(tensors: Mapping[str, Tensor], batching: Batching, arguments: Arguments) -> ProblemType:
-    epilogue = _epilogue({role: t for role, t in tensors.items() if role not in ("a", "b", "d")}, arguments)
+    epilogue = _epilogue({role: t for role, t in tensors.items() if role in TENSOR_FIELDS}, arguments)
     a, b, d = (tensors[role] for role in "abd")
     fields = {name: _choice(ProblemType, name, name, arguments) for name in _SWITCHES if name in arguments}
     fields |= _factor_types(a.dtype, b.dtype, arguments.get("precision"))
+    fields |= _encoding(tensors, arguments)
     if "accumulate" in arguments:
         fields["accumulate"] = dtype_named(arguments["accumulate"])
     if a.dtype.kind != "complex":  # A real number is its own conjugate.
@@ -60,6 +62,17 @@ def problem_type(tensors: Mapping[str, Tensor], batching: Batching, arguments: A
     return kind
 
 
+def _encoding(tensors: Mapping[str, Tensor], arguments: Arguments) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for side in "ab":
+        if scales := tensors.get(f"{side}_scales"):
+            _, depth, rows = SCALINGS[QUANTIZED[arguments[f"{side}.format"]].scaling]
+            fields[f"scales_{side}"] = BlockScales(scales, depth, rows)
+        if f"{side}.metadata" in arguments:
+            fields |= {"sparse": side, "metadata": tensors["metadata"]}
+    return fields
+
+
 def _choice(owner: type, field: str, name: str, arguments: Arguments) -> Any:
     value = arguments[name]
     return read_value(field_types(owner)[field], bool(value) if isinstance(value, np.bool_) else value, name)
@@ -67,7 +80,7 @@ def _choice(owner: type, field: str, name: str, arguments: Arguments) -> Any:
 
 def _factor_types(a: DType, b: DType, precision: Any) -> dict[str, Any]:
     if precision is None:
-        if a is not b and a.kind == b.kind and not (a.is_fp8 and b.is_fp8):
+        if a.kind == b.kind and not can_multiply(a, b):
             raise InvalidInput(f"a holds {a} but b holds {b}; convert one, or name a type for both with precision=")
         return {}
     names = precision if isinstance(precision, list | tuple) and len(precision) == 2 else (precision, precision)

@@ -20,7 +20,13 @@ from gemmsmith.runtime import Device
 # From dlpack.h, version 1.1.
 _PLACES = {1: HOST, 2: "cuda", 3: HOST, 10: "hip", 13: "cuda"}  # 3 is pinned memory, and 13 managed.
 _TYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_FP8_TYPES = {10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
+_FP8_TYPES = {
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 _READ_ONLY = 1
 _DEFAULT_STREAMS = {"cuda": 1, "hip": 0}  # As the array API standard numbers them.
 _NO_WAITING = -1

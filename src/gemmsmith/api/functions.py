@@ -24,6 +24,7 @@ def matmul(a: Any, b: Any, **options: Unpack[Options]) -> Any:
     """activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias), with the shape rules of `numpy.matmul`.
 
     Arrays on a GPU run there, on the current stream. Host arrays run on a GPU if there is one, else emulated.
+    a and b may be `Quantized` or `Sparse`.
 
     c, alpha=1, beta=0      c may be the same array as out, and is not read when beta is 0.
     bias, scale_a, scale_b  Arrays of one element, of shape (N,) for the columns, or (M, 1) for the rows.

@@ -15,6 +15,7 @@ import numpy as np
 from gemmsmith.api.arithmetic import is_whole, traced
 from gemmsmith.api.libraries import READERS
 from gemmsmith.api.lowering import with_arrays
+from gemmsmith.api.operands import Encoded, parts_of
 from gemmsmith.api.options import NUMBERS, ROLES, Arguments, Shortcut, given
 from gemmsmith.api.routine import Routine
 from gemmsmith.errors import Error
@@ -58,6 +59,16 @@ def _frozen(value: Any) -> object:
     return type(value), value
 
 
+def _unwrapping(inner: Shortcut, names: frozenset[str]) -> Shortcut:
+    """For wrapped operands that come apart into these names."""
+
+    def attempt(a: Any, b: Any, options: Any) -> Any:
+        parts = parts_of(a, b)
+        return inner(parts["a"], parts["b"], options | parts) if parts.keys() == names else None
+
+    return attempt
+
+
 class Routines:
     """The routines of the last `limit` kinds of call. Callers try `shortcuts` themselves, to save a call."""
 
@@ -73,6 +84,9 @@ class Routines:
     def call(self, arguments: Arguments, operands: Sequence[str], passed: Mapping[str, Any], label: Hashable) -> Any:
         """A kind of call that comes a second time gets a shortcut under `label`, which takes what was `passed`."""
         addresses: dict[str, int] = {}
+        parts = None
+        if isinstance(arguments["a"], Encoded) or isinstance(arguments["b"], Encoded):
+            arguments = arguments | (parts := parts_of(arguments["a"], arguments["b"]))
         try:
             routine = self.known[operands, key_of(arguments, addresses)]
         except _UNKEYABLE:
@@ -82,10 +96,17 @@ class Routines:
             return routine.launch(arguments, addresses)
         result = routine.launch(arguments, addresses)
         if routine.shortcuts_left > 0 and routine.lowered.library.name == "PyTorch":
-            self._add_shortcut(routine, arguments, passed, label)
+            self._add_shortcut(routine, arguments, passed, label, parts)
         return result
 
-    def _add_shortcut(self, routine: Routine, arguments: Arguments, passed: Mapping[str, Any], label: Hashable) -> None:
+    def _add_shortcut(
+        self,
+        routine: Routine,
+        arguments: Arguments,
+        passed: Mapping[str, Any],
+        label: Hashable,
+        parts: Arguments | None,
+    ) -> None:
         from gemmsmith.api.torch_shortcut import shortcut
 
         with self._lock:
@@ -93,12 +114,14 @@ class Routines:
             if len(self.shortcuts) > self.limit:
                 self.shortcuts.clear()
                 self.known.clear()
-            if made := shortcut(routine, arguments, passed):
+            beside = {name: part for name, part in (parts or {}).items() if name not in ("a", "b")}
+            if made := shortcut(routine, arguments, {**passed, **beside}):
+                made = _unwrapping(made, frozenset(parts)) if parts else made
                 self.shortcuts[label] = [made, *self.shortcuts.get(label, ())][:SHORTCUTS_TRIED]
 
     def find(self, arguments: Arguments, operands: Sequence[str]) -> tuple[Routine, Arguments, dict[str, int]]:
         """The slow path. It also gives the arguments as the routine takes them, and their addresses."""
-        arguments, routine = with_arrays(arguments), None
+        arguments, routine = with_arrays(arguments | parts_of(arguments["a"], arguments["b"])), None
         addresses: dict[str, int] = {}
         with suppress(*_UNKEYABLE):
             routine = self.known.get((operands, key_of(arguments, addresses)))

@@ -118,7 +118,17 @@ def library_of(name: str, array: Any) -> Library:
 
 def element_type(name: str, dtype: object) -> DType:
     try:
-        return dtype_named(dtype)
+        found = dtype_named(dtype)
     except InvalidInput:
-        choices = ", ".join(dict.fromkeys(known.numpy.name for known in DTYPES.values()))
-        raise InvalidInput(f"{name} holds {dtype}, which no kernel reads; convert it to one of {choices}") from None
+        raise unreadable(name, dtype) from None
+    if found.is_sub_byte:  # NumPy gives each of these a byte of its own.
+        raise InvalidInput(f"{name} holds {dtype} unpacked; pass gemmsmith.quantize({name}.astype('f4'), '{found}')")
+    return found
+
+
+def unreadable(name: str, dtype: object) -> InvalidInput:
+    choices = ", ".join(dict.fromkeys(known.numpy.name for known in DTYPES.values()))
+    return InvalidInput(
+        f"{name} holds {dtype}, which no kernel reads; convert it to one of {choices}, "
+        "or wrap a quantized operand in gemmsmith.Quantized"
+    )

@@ -47,7 +47,7 @@ def matmul_list(a: Sequence[Any], b: Sequence[Any], **options: Unpack[Options]) 
         results.append(result)
     if first.stream:
         places = [addresses for _, _, addresses in members]
-        table = first.lowered.library.from_host(_table(prepared, routines, places), a[0])
+        table = first.lowered.library.from_host(_table(prepared, routines, places), members[0][1]["a"])
         prepared.run(_addresses(prepared, places[0], first.lowered.library.read(table)[0]), scalars, first.stream())
     else:
         _run_host_arrays(prepared, members, scalars)
@@ -113,13 +113,14 @@ def _prepared(routines: tuple[Routine, ...], alike: bool) -> Prepared:
 
 def _essence(member: Lowered) -> object:
     kind = member.problem.type
-    return member.place, member.library, kind.conjugate_a, kind.conjugate_b, [t.dtype for t in kind.tensors.values()]
+    types, blocks = {role: t.dtype for role, t in kind.tensors.items()}, [s and s.rows for s in map(kind.scales, "ab")]
+    return member.place, member.library, kind.conjugate_a, kind.conjugate_b, kind.sparse, types, blocks
 
 
 def _weakest(role: str, members: Sequence[Lowered]) -> Tensor:
     def telling(member: Lowered) -> int:
         """An axis of length one says nothing about the order."""
-        return sum(member.problem.sizes[axis] > 1 for axis in member.problem.type.tensors[role].axes)
+        return sum(member.problem.stored_sizes(role)[axis] > 1 for axis in member.problem.type.tensors[role].axes)
 
     model = max(members, key=telling).problem.type.tensors[role]
     tensors = [_in_order_of(model, role, member) for member in members]
@@ -134,7 +135,8 @@ def _weakest(role: str, members: Sequence[Lowered]) -> Tensor:
 
 
 def _in_order_of(model: Tensor, role: str, member: Lowered) -> Tensor:
-    tensor, strides, sizes = member.problem.type.tensors[role], member.batches.strides[role], member.problem.sizes
+    tensor, strides = member.problem.type.tensors[role], member.batches.strides[role]
+    sizes = member.problem.stored_sizes(role)
     if tensor.axes == model.axes:
         return tensor
     if any(sizes[axis] > 1 for axis in set(tensor.axes) - set(model.axes)):

@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmsmith.api.arithmetic import problem_type, result_type
-from gemmsmith.api.libraries import Library, find_library, library_of
-from gemmsmith.api.options import OUTPUTS, ROLES, SCALES, Arguments
+from gemmsmith.api.libraries import Library, find_library, library_of, unreadable
+from gemmsmith.api.operands import K_AXIS, stored_array
+from gemmsmith.api.options import OUTPUTS, PARTS, ROLES, SCALES, Arguments
 from gemmsmith.api.shapes import Batches, Placed, Shapes, batches
 from gemmsmith.api.spans import HOST, Span, check_writable
-from gemmsmith.errors import InvalidInput
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import Problem, Strides, Tensor
-from gemmsmith.problem.dtypes import I32
+from gemmsmith.problem.block_scales import SCALINGS
+from gemmsmith.problem.dtypes import E8M0, I32, U8
+from gemmsmith.problem.operand_types import QUANTIZED
 from gemmsmith.problem.problem import Batching
 from gemmsmith.problem.tensor import describe, packed_strides
 
@@ -33,7 +36,7 @@ class Lowered:
 
 def with_arrays(arguments: Arguments) -> Arguments:
     """Scales that are numbers become arrays beside A, and offsets become 32-bit."""
-    a, changes = arguments["a"], {}
+    a, changes = stored_array(arguments["a"]), {}
     library = library_of("a", a)
     for name in SCALES:
         if isinstance(value := arguments.get(name), numbers.Real):
@@ -51,6 +54,12 @@ def read_spans(arguments: Arguments) -> dict[str, Span]:
     library = library_of("a", arguments["a"])
     spans = {name: library_of(name, value).span(name, value) for name, value in arguments.items() if name in ROLES}
     for name, span in spans.items():
+        if name in ("a", "b") and f"{name}.format" in arguments:
+            spans[name] = replace(span, dtype=QUANTIZED[arguments[f"{name}.format"]].dtype)
+        elif name.endswith(".scales") and span.dtype is U8:
+            spans[name] = replace(span, dtype=E8M0)
+        elif span.dtype in (U8, E8M0) and name not in (*PARTS, "offsets"):
+            raise unreadable(name, span.dtype.numpy)
         if span.place != spans["a"].place:
             raise InvalidInput(f"a is on {spans['a'].place} but {name} is on {span.place}; move them to one device")
         if (other := library_of(name, arguments[name])) is not library:
@@ -69,27 +78,39 @@ def lower(arguments: Arguments) -> Lowered:
     a, b, offsets = spans["a"], spans["b"], spans.get("offsets")
     if offsets and offsets.dtype is not I32:
         raise InvalidInput(f"offsets holds {offsets.dtype}; pass integers, best int32")
-    shapes = Shapes.of_groups(a.shape, b.shape, offsets.shape) if offsets else Shapes.of_matmul(a.shape, b.shape)
+    if "a.metadata" in spans and "b.metadata" in spans:
+        raise Unsupported("only one operand can be sparse; pass gemmsmith.decompress of the other")
+    whole = _logical_shape("a", spans), _logical_shape("b", spans)
+    shapes = Shapes.of_groups(*whole, offsets.shape) if offsets else Shapes.of_matmul(*whole)
     dtype = result_type(a.dtype, b.dtype, spans["out"].dtype if "out" in spans else None, arguments)
     spans.setdefault("out", Span.dense(dtype, shapes.result, a.place))
     by_role = {ROLES[name]: span for name, span in spans.items() if name != "offsets"}
     placed = {ROLES[name]: shapes.place(name, span) for name, span in spans.items() if name != "offsets"}
     if "bias_gradient" in placed and shapes.m == shapes.n == 1 and arguments.get("bias_gradient_of") == "b":
         placed["bias_gradient"] = replace(placed["bias_gradient"], axes="n")
-    split = batches(shapes, placed)
+    has_row_blocks = "a.scales" in spans and SCALINGS[QUANTIZED[arguments["a.format"]].scaling].rows > 1
+    split = batches(shapes, placed, may_stack=not has_row_blocks)
     sizes = {"m": split.m, "n": shapes.n, "k": shapes.k, "batch": split.count}
-    tensors = {}
-    for role, span in by_role.items():
-        tensors[role], split.strides[role] = _described(role, span, placed[role], sizes, split)
     batching: Batching = "strided" if split.count > 1 else "single"
     if shapes.ragged:
         batching = "ragged_m" if shapes.ragged == "m" else "ragged_k"
-    kind = problem_type(tensors, batching, arguments)
+    kind = problem_type({role: Tensor(by_role[role].dtype, placed[role].axes) for role in placed}, batching, arguments)
+    tensors = {}
+    for role, span in by_role.items():
+        tensors[role], split.strides[role] = _described(role, span, placed[role], kind.stored_sizes(role, sizes), split)
+    kind = kind.with_tensors(tensors)
     kind = replace(kind, conjugate_a=kind.conjugate_a ^ a.is_conjugate, conjugate_b=kind.conjugate_b ^ b.is_conjugate)
     if kind.batch_invariant:
         kind = kind.with_tensors(_for_any_rows(tensors, by_role))
     problem = Problem(kind.within_groups(), **sizes)
     return Lowered(problem=problem, batches=split, spans=spans, library=library_of("a", arguments["a"]))
+
+
+def _logical_shape(side: str, spans: Mapping[str, Span]) -> tuple[int, ...]:
+    shape, dtype = list(spans[side].shape), spans[side].dtype
+    if dtype.is_sub_byte or f"{side}.metadata" in spans:
+        shape[K_AXIS[side]] = shape[K_AXIS[side]] * 8 // dtype.bits if dtype.is_sub_byte else shape[K_AXIS[side]] * 2
+    return tuple(shape)
 
 
 def _described(role: str, span: Span, placed: Placed, sizes: dict[str, int], split: Batches) -> tuple[Tensor, Strides]:

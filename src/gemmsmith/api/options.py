@@ -51,14 +51,17 @@ class Options(TypedDict, total=False):
 
 
 SCALES = ("scale_a", "scale_b", "scale_c", "scale_d")
+# What a wrapped operand brings beside its values. These are no keywords, so only `operands` supplies them.
+PARTS = {"a.scales": "a_scales", "b.scales": "b_scales", "a.metadata": "metadata", "b.metadata": "metadata"}
+FORMATS = ("a.format", "b.format")
 INPUTS = ("a", "b", "offsets", "c", "bias", *SCALES, "alpha_vector", "gate", "aux")
 OUTPUTS = {"out": "d", "aux_out": "aux", "amax_out": "amax", "bias_gradient_out": "bias_gradient"}
-ROLES = {**{name: name for name in INPUTS}, **OUTPUTS}  # From an argument's name to its tensor's.
+ROLES = {**{name: name for name in INPUTS}, **PARTS, **OUTPUTS}  # From an argument's name to its tensor's.
 NUMBERS = ("alpha", "beta", "seed", "activation_args")  # They may change from call to call at no cost.
 
 
 def given(arguments: Mapping[str, Any], operands: Sequence[str]) -> Arguments:
     """The arguments that are not left at their defaults."""
-    for name in arguments.keys() - Options.__annotations__.keys() - set(operands):
+    for name in arguments.keys() - Options.__annotations__.keys() - {*operands, *PARTS, *FORMATS}:
         raise unknown("argument", name, Options.__annotations__)
     return {name: value for name, value in arguments.items() if value is not None or name in operands}

@@ -63,9 +63,11 @@ class Shapes:
         return Shapes(m=a[0], n=b[-1], k=a[1], batch=offsets, result=result, ragged="m" if len(b) == 3 else "k")
 
     def place(self, name: str, span: Span) -> Placed:
-        if name in ("a", "b"):
-            span = span.with_axis(int(name == "a")) if len(span.shape) == 1 else span
-            return self._along("mk" if name == "a" else "kn", "mk" if name == "a" else "kn", span)
+        if (side := name.partition(".")[0]) in ("a", "b"):
+            span = span.with_axis(int(side == "a")) if len(span.shape) == 1 else span
+            if side == "a":
+                return self._along("mk", "mk", span)
+            return self._along("nk" if span.dtype.is_sub_byte or name != side else "kn", "kn", span)
         if name == "amax_out":
             if span.size != 1:
                 raise InvalidInput(f"amax_out has shape {span.shape}; it must hold one element")
@@ -157,7 +159,7 @@ class Batches:
             yield {role: sum(i * axis.strides[role] for i, axis in steps) for role in self.strides}
 
 
-def batches(shapes: Shapes, placed: Mapping[str, Placed]) -> Batches:
+def batches(shapes: Shapes, placed: Mapping[str, Placed], *, may_stack: bool = True) -> Batches:
     """(8, 5, K) @ (K, N) on dense arrays becomes one product of 40 rows, which fills its tiles far better."""
     axes: list[Axis] = []
     for position, size in enumerate(shapes.batch):
@@ -165,7 +167,7 @@ def batches(shapes: Shapes, placed: Mapping[str, Placed]) -> Batches:
         if size != 1:
             axes.append(Axis(axes.pop().size * size, axis.strides) if axes and axes[-1].continues(axis) else axis)
     rows = Axis(shapes.m, {role: tensor.strides.m for role, tensor in placed.items()})
-    if axes and not shapes.ragged and "bias_gradient" not in placed:
+    if may_stack and axes and not shapes.ragged and "bias_gradient" not in placed:
         shared = all("m" in placed[role].axes or not stride for role, stride in axes[-1].strides.items())
         if shared and (rows.size == 1 or axes[-1].continues(rows)):
             merged = axes.pop()

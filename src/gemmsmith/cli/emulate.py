@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gemmsmith.api.devices import check_emulated_work
-from gemmsmith.cli.options import JsonFlag, finish
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.cli.summary import problem_line
 from gemmsmith.emulator import Dump, Fault, Inspector
 from gemmsmith.errors import InvalidInput, unknown

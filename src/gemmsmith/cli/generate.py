@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from gemmsmith.cli.options import JsonFlag, ProblemFlags, finish, takes_problem
+from gemmsmith.cli.options import ProblemFlags, takes_problem
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.cli.summary import summary
 from gemmsmith.errors import InvalidInput
 from gemmsmith.kernels import program_name

@@ -7,28 +7,27 @@ def explain(flags: ProblemFlags, as_json: JsonFlag = False) -> None:
 
 import functools
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
-import typer
 import yaml
 from typer import Option
 
 from gemmsmith.api.arithmetic import kernel_scalars, problem_type, result_type
+from gemmsmith.cli.output import DeviceFlag, JsonFlag, TargetFlag, finish  # noqa: F401
 from gemmsmith.errors import InvalidInput, unknown
-from gemmsmith.problem import DType, Problem, Tensor, dense_problem, dtype_named
+from gemmsmith.problem import DType, Problem, Tensor, dense_problem
 from gemmsmith.problem.activations import FORMULAS
+from gemmsmith.problem.block_scales import named_scales
 from gemmsmith.problem.dtypes import F32, I32, TF32, stored_as
+from gemmsmith.problem.encoding import metadata_tensor
+from gemmsmith.problem.operand_types import QUANTIZED, operand_type
 from gemmsmith.problem.problem import Batching
 from gemmsmith.runtime import Device, open_device
 from gemmsmith.solution.names import fixed_fields, subsumed_names
 from gemmsmith.targets import Target
 
-JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
-TargetFlag = Annotated[str | None, Option("--target", help="By default the GPU that is present, else gfx942.")]
-DeviceFlag = Annotated[str | None, Option("--device", help="cuda, cuda:N, hip, hip:N or emulator.")]
 SetFlag = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Fix a parameter of the solution. May be repeated.")
 ]
@@ -44,8 +43,10 @@ class ProblemFlags:
     k: Annotated[int, Option("-k", help="The length of each sum.")] = 256
     batch: Annotated[int, Option(help="Matrices, or groups.")] = 1
     batching: Annotated[str, Option(help="strided, pointers, or groups that share out the rows or k.")] = "strided"
-    dtype: Annotated[str, Option(help="The type of A and B; `gemmsmith targets` lists them.")] = "bf16"
+    dtype: Annotated[str, Option(help="Of A and B: such as f16, e4m3, mxfp4, mxfp6_e3m2 or e4m3_1x128.")] = "bf16"
     dtype_b: Annotated[str | None, Option(help="The type of B, if it differs.")] = None
+    sparse: Annotated[str | None, Option(help="a or b: that operand is 2:4 sparse.")] = None
+    metadata_layout: Annotated[int | None, Option(min=0, max=1, help="0: contiguous along K. By default 1.")] = None
     out_dtype: Annotated[str | None, Option(help="The type of C and D.")] = None
     precision: Annotated[str | None, Option(help="The type to multiply in, or two as A,B.")] = None
     input_rounding: Annotated[str | None, Option(help="To bf16: nearest, truncate or ties_to_zero.")] = None
@@ -76,7 +77,7 @@ class ProblemFlags:
     settings: SetFlag = None
 
     def problem(self) -> Problem:
-        a, b = dtype_named(self.dtype), dtype_named(self.dtype_b or self.dtype)
+        a, b = (operand_type(name).dtype for name in self._type_names.values())
         arguments = self._arguments(TF32 in (a, b))
         a, b = stored_as(a), stored_as(b)
         plain = dense_problem(2, 2, 2, F32, layout=self.layout).type
@@ -85,6 +86,7 @@ class ProblemFlags:
             "a": Tensor(a, plain.a.axes),
             "b": Tensor(b, plain.b.axes),
             "d": d,
+            **self._encoding_tensors(),
             **self._epilogue_tensors(a, d, arguments),
         }
         if self.batching not in _BATCHINGS:
@@ -115,6 +117,22 @@ class ProblemFlags:
     def chosen_target(self) -> Target:
         return self.open_device().target
 
+    @property
+    def _type_names(self) -> dict[str, str]:
+        return {"a": self.dtype, "b": self.dtype_b or self.dtype}
+
+    def _encoding_tensors(self) -> dict[str, Tensor]:
+        """Laid out as `quantize` and `compress` do."""
+        if self.sparse not in (None, "a", "b"):
+            raise unknown("sparse operand", self.sparse, "ab")
+        if self.metadata_layout is not None and not self.sparse:
+            raise InvalidInput("--metadata-layout is for a sparse operand; add --sparse a or --sparse b")
+        tensors = {"metadata": metadata_tensor(self.sparse, self.metadata_layout != 0)} if self.sparse else {}
+        for side, name in self._type_names.items():
+            if scaling := operand_type(name).scaling:
+                tensors[f"{side}_scales"] = named_scales(scaling, side).tensor
+        return tensors
+
     def _arguments(self, is_tf32: bool) -> dict[str, Any]:
         """As `gemmsmith.matmul` would be given them, with True for an array."""
         if self.conjugate not in (None, "a", "b", "ab"):
@@ -128,6 +146,8 @@ class ProblemFlags:
         arguments = {
             **{name: getattr(self, name) for name in (*same, *switches)},
             **{f"conjugate_{side}": True for side in self.conjugate or ""},
+            **{f"{side}.format": name for side, name in self._type_names.items() if name in QUANTIZED},
+            **{f"{side}.metadata": True for side in "ab" if side == self.sparse},
             "precision": _items(precision) if precision and "," in precision else precision,
             "alpha": _number("--alpha", self.alpha),
             "beta": (beta := _number("--beta", self.beta)),
@@ -206,10 +226,3 @@ def takes_problem(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(spread)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
     return run
-
-
-def finish(as_json: bool, record: dict[str, Any], text: str, *, passed: bool = True) -> None:
-    """Print a command's result in the form that was asked for, and exit with status 1 if a check failed."""
-    print(json.dumps(record, indent=2) if as_json else text)
-    if not passed:
-        raise typer.Exit(1)

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from gemmsmith.api.devices import check_emulated_work
-from gemmsmith.cli.options import JsonFlag, ProblemFlags, finish, takes_problem
+from gemmsmith.cli.options import ProblemFlags, takes_problem
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.cli.summary import summary
 from gemmsmith.errors import ToolError
 from gemmsmith.kernels import MAIN
@@ -34,6 +35,9 @@ def run(
 
     \b
     Example: gemmsmith run -m 200 -n 136 -k 328 --dtype bf16 --bias --activation gelu
+    Example: gemmsmith run --dtype mxfp8 --dtype-b mxfp4 --target gfx950
+    Example: gemmsmith run --dtype e4m3_1x128 --dtype-b e4m3_128x128 --target sm_90a
+    Example: gemmsmith run --dtype f16 --sparse a
     """
     problem, device, fixed, scalars = flags.problem(), flags.open_device(), flags.fixed(), flags.scalars()
     check_emulated_work([problem], device, flags.device)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gemmsmith.problem import Problem
+from gemmsmith.problem.operand_types import operand_label
 from gemmsmith.runtime import Prepared
 
 _EMULATED = {"emulator": "emulated from its assembly", "interpreter": "emulated from the IR"}
@@ -10,7 +11,7 @@ _EMULATED = {"emulator": "emulated from its assembly", "interpreter": "emulated 
 
 def problem_line(problem: Problem) -> str:
     kind = problem.type
-    types = " x ".join(dict.fromkeys(map(str, kind.factor_types)))
+    types = " x ".join(dict.fromkeys(operand_label(kind, side) for side in "ab"))
     steps = [*kind.epilogue.tensors, *(activation.name for activation in kind.epilogue.activations)]
     batch = [f"batch {problem.batch}"] * (kind.batching != "single")
     return ", ".join(

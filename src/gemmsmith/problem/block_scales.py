@@ -5,11 +5,21 @@ BlockScales(Tensor(F32, "nk"), depth=128, rows=128)     # B as DeepSeek-V3 store
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmsmith.arithmetic import ceil_div, is_power_of_two
-from gemmsmith.errors import InvalidInput
+from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.problem.dtypes import E8M0, F32, DType
 from gemmsmith.problem.tensor import Tensor
+
+
+class Scaling(NamedTuple):
+    dtype: DType
+    depth: int
+    rows: int
+
+
+SCALINGS = {"mx": Scaling(E8M0, 32, 1), "1x128": Scaling(F32, 128, 1), "128x128": Scaling(F32, 128, 128)}
 
 
 @dataclass(frozen=True)
@@ -41,5 +51,9 @@ class BlockScales:
         return ceil_div(blocks, self.interleave) if axis == "k" else blocks * self.interleave
 
 
-# The type, depth and rows of each scheme that has a name.
-SCALINGS: dict[str, tuple[DType, int, int]] = {"mx": (E8M0, 32, 1), "1x128": (F32, 128, 1), "128x128": (F32, 128, 128)}
+def named_scales(name: str, side: str) -> BlockScales:
+    """In the order that `quantize` lays them out."""
+    if name not in SCALINGS:
+        raise unknown("scaling", name, SCALINGS)
+    (dtype, depth, rows), free = SCALINGS[name], "m" if side == "a" else "n"
+    return BlockScales(Tensor(dtype, "k" + free if name == "1x128" else free + "k"), depth, rows)

@@ -120,6 +120,10 @@ def dtype_named(name: object) -> DType:
     return found
 
 
+def can_multiply(a: DType, b: DType) -> bool:
+    return a is b or (a.is_fp8 and b.is_fp8) or (a in MX_ELEMENTS and b in MX_ELEMENTS)
+
+
 def stored_as(dtype: DType) -> DType:
     return F32 if dtype is TF32 else dtype
 

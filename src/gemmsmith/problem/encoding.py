@@ -15,6 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from gemmsmith.problem.dtypes import U8
+from gemmsmith.problem.tensor import Tensor
+
 GROUP = 4  # Elements of K, of which two are kept.
 METADATA_DEPTH = 8  # Elements of K that one byte of metadata describes.
 
@@ -38,6 +41,12 @@ def regrouped(codes: Any, bits: int, new_bits: int, xp: Any = np) -> Any:
             piece = piece | (old[..., index] << shift if shift >= 0 else old[..., index] >> -shift)
         new.append(piece & (2**new_bits - 1))
     return joined(xp.stack(new, -1))
+
+
+def metadata_tensor(side: str, layout: int) -> Tensor:
+    """Contiguous along K in layout 0, and along the operand's other axis in layout 1."""
+    free = "m" if side == "a" else "n"
+    return Tensor(U8, "k" + free if layout else free + "k")
 
 
 def metadata_of(positions: Any, xp: Any = np) -> Any:

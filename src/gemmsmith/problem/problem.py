@@ -17,8 +17,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.errors import InvalidInput, Unsupported, unknown
-from gemmsmith.problem.block_scales import SCALINGS, BlockScales
+from gemmsmith.errors import InvalidInput, Unsupported
+from gemmsmith.problem.block_scales import BlockScales, named_scales
 from gemmsmith.problem.contraction import Contraction, Extents, extents_or_flat
 from gemmsmith.problem.dtypes import (
     BF16,
@@ -29,13 +29,13 @@ from gemmsmith.problem.dtypes import (
     F32,
     F64,
     I32,
-    MX_ELEMENTS,
     TF32,
     U8,
     DType,
+    can_multiply,
     stored_as,
 )
-from gemmsmith.problem.encoding import METADATA_DEPTH
+from gemmsmith.problem.encoding import METADATA_DEPTH, metadata_tensor
 from gemmsmith.problem.epilogue import TENSOR_FIELDS, Epilogue
 from gemmsmith.problem.expression import walk
 from gemmsmith.problem.indexed import dense_index_strides, describe_indexed
@@ -81,7 +81,7 @@ class ProblemType:
     def __post_init__(self) -> None:
         self._check_encoding()
         a, b = self.factor_types
-        if a is not b and not (a.is_fp8 and b.is_fp8) and not (a in MX_ELEMENTS and b in MX_ELEMENTS):
+        if not can_multiply(a, b):
             raise InvalidInput(f"cannot multiply {a} by {b}; convert one, or name a type to multiply both in")
         if (self.a.dtype.kind, self.b.dtype.kind) != (a.kind, b.kind):
             raise InvalidInput(f"{self.a.dtype} and {self.b.dtype} cannot be multiplied as {a} and {b}")
@@ -107,7 +107,10 @@ class ProblemType:
             if factor.name not in DTYPES and factor is not tensor.dtype:
                 raise InvalidInput(f"{side.upper()} cannot be rounded to {factor} on the way in; quantize it first")
             if tensor.dtype.is_sub_byte and (tensor.fastest != "k" or tensor.strided):
-                raise InvalidInput(f"{side.upper()} is {tensor.dtype}, packed along K, so K must be contiguous in it")
+                raise InvalidInput(
+                    f"{side.upper()} is {tensor.dtype}, packed along K, so K must be contiguous; "
+                    "use a row-major A and a column-major B"
+                )
             if side == self.sparse and (tensor.dtype.is_sub_byte or tensor.dtype.kind == "complex"):
                 raise Unsupported(f"a sparse operand cannot be {tensor.dtype}; use a real type of 8 bits or more")
             if scales and self.acc_type is not F32:
@@ -327,12 +330,13 @@ def dense_problem(
     if len(layout) != 3 or set(layout) - set("rc"):
         raise InvalidInput(f"layout {layout!r} must be three letters, r or c, for A, B and D, such as 'rcr'")
     a, b, d = (axes if order == "r" else axes[::-1] for axes, order in zip(("mk", "kn", "mn"), layout, strict=True))
-    stored, encoding = stored_as(dtype), _encoding(scaling, options.get("sparse", ""), metadata_layout)
+    stored, stored_b = stored_as(dtype), stored_as(dtype_b or dtype)
+    encoding = _encoding(scaling, options.get("sparse", ""), metadata_layout)
     is_scaled = any({**encoding, **options}.get(f"scales_{side}") for side in "ab")
     fields: dict[str, Any] = {
         "a": Tensor(stored, a),
-        "b": Tensor(stored_as(dtype_b or dtype), b),
-        "d": Tensor(stored_as(out_dtype or default_output(stored, is_scaled=is_scaled)), d),
+        "b": Tensor(stored_b, b),
+        "d": Tensor(stored_as(out_dtype or default_output(stored, stored_b, is_scaled=is_scaled)), d),
         "batching": "single" if batch <= 1 else "strided",
         **({"multiply_a": TF32, "multiply_b": TF32} if dtype is TF32 else {}),
         **encoding,
@@ -345,20 +349,18 @@ def dense_problem(
 
 def _encoding(scaling: str | tuple[str, str], sparse: str, metadata_layout: int) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for side, free, name in zip("ab", "mn", (scaling, scaling) if isinstance(scaling, str) else scaling, strict=True):
-        if name and name not in SCALINGS:
-            raise unknown("scaling", name, SCALINGS)
+    for side, name in zip("ab", (scaling, scaling) if isinstance(scaling, str) else scaling, strict=True):
         if name:
-            dtype, depth, rows = SCALINGS[name]
-            fields[f"scales_{side}"] = BlockScales(
-                Tensor(dtype, "k" + free if name == "1x128" else free + "k"), depth, rows
-            )
+            fields[f"scales_{side}"] = named_scales(name, side)
         if side == sparse:
-            fields["metadata"] = Tensor(U8, "k" + free if metadata_layout else free + "k")
+            fields["metadata"] = metadata_tensor(side, metadata_layout)
     return fields
 
 
-def default_output(dtype: DType, *, is_scaled: bool = False) -> DType:
-    if dtype.is_sub_byte or (is_scaled and dtype.is_fp8):
+def default_output(*operands: DType, is_scaled: bool = False) -> DType:
+    widest = max(operands, key=lambda dtype: dtype.bits)
+    if widest.bits <= 8 and (is_scaled or any(dtype.is_sub_byte for dtype in operands)):
         return BF16
-    return I32 if dtype.kind == "int" else dtype
+    if any(dtype.bits == widest.bits and dtype is not widest for dtype in operands):
+        return F32
+    return I32 if widest.kind == "int" else widest

@@ -41,7 +41,9 @@ def _core(kind: ProblemType) -> Hashable:
     """What the main loop depends on."""
     tensors = tuple((tensor.dtype, tensor.axes) for tensor in (kind.a, kind.b, kind.d))
     batching = "strided" if kind.batching == "single" else kind.batching
-    return tensors, kind.factor_types, kind.acc_type, kind.conjugate_a, kind.conjugate_b, batching
+    scales = tuple(s and (s.tensor.dtype, s.depth, s.rows, s.interleave) for s in (kind.scales_a, kind.scales_b))
+    operands = kind.factor_types, kind.conjugate_a, kind.conjugate_b, scales, kind.sparse
+    return tensors, operands, kind.acc_type, batching, kind.contraction
 
 
 _Sizes = dict[tuple[int, int, int, int], list[Entry]]

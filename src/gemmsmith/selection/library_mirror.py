@@ -6,7 +6,7 @@ That is how a column-major BLAS call becomes a row-major one. A and B change pla
 from dataclasses import fields, replace
 from typing import Any
 
-from gemmsmith.problem import Problem, ProblemType
+from gemmsmith.problem import BlockScales, Epilogue, Problem, ProblemType, Tensor
 from gemmsmith.solution import Solution
 
 _AXES = str.maketrans("mn", "nm")
@@ -19,26 +19,26 @@ def _other_name(name: str) -> str:
     return stem + joint + _OTHER.get(last, last)
 
 
+def _turned(value: Any) -> Any:
+    if isinstance(value, BlockScales):
+        return replace(value, tensor=_turned(value.tensor))
+    return replace(value, axes=value.axes.translate(_AXES)) if isinstance(value, Tensor) else value
+
+
 def _exchanged(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass, with each `x_a` for `x_b` and each `x_m` for `x_n`."""
-    own = {field.name: getattr(value, field.name) for field in fields(value)}
+    """The fields of a dataclass, with each `x_a` for `x_b`, each `x_m` for `x_n`, and each tensor turned."""
+    own = {field.name: _turned(getattr(value, field.name)) for field in fields(value)}
     return {name: own.get(_other_name(name), item) for name, item in own.items()}
 
 
 def can_mirror(kind: ProblemType) -> bool:
-    return kind.batching in ("single", "strided", "pointers")
+    return kind.batching in ("single", "strided", "pointers") and not kind.contraction
 
 
 def mirrored_problem(problem: Problem) -> Problem:
     kind = problem.type
-    tensors = {_other_name(name): replace(t, axes=t.axes.translate(_AXES)) for name, t in kind.tensors.items()}
-    steps: dict[str, Any] = _exchanged(kind.epilogue) | {
-        name: t for name, t in tensors.items() if name not in ("a", "b", "d")
-    }
-    steps["bias_source"] = _other_name(kind.epilogue.bias_source)
-    own: dict[str, Any] = (
-        _exchanged(kind) | {name: tensors[name] for name in "abd"} | {"epilogue": replace(kind.epilogue, **steps)}
-    )
+    steps = _exchanged(kind.epilogue) | {"bias_source": _other_name(kind.epilogue.bias_source)}
+    own = _exchanged(kind) | {"sparse": _other_name(kind.sparse), "epilogue": Epilogue(**steps)}
     return replace(problem, type=ProblemType(**own), m=problem.n, n=problem.m)
 
 

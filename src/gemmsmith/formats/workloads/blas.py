@@ -10,6 +10,7 @@ from typing import Any
 
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import Activation, DType, Epilogue, Problem, ProblemType, Strides, Tensor, dtypes
+from gemmsmith.problem.block_scales import named_scales
 from gemmsmith.problem.dtypes import F32, TF32
 from gemmsmith.problem.tensor import describe
 from gemmsmith.selection.library_mirror import mirrored_problem
@@ -20,12 +21,14 @@ DEFAULT_SIZE = "128"  # Of both bench programs.
 TYPES = {
     "f16_r": dtypes.F16, "bf16_r": dtypes.BF16, "f32_r": F32, "f64_r": dtypes.F64, "f32_c": dtypes.C64,
     "f64_c": dtypes.C128, "i8_r": dtypes.I8, "i32_r": dtypes.I32, "f8_r": dtypes.E4M3, "bf8_r": dtypes.E5M2,
-    "f8_fnuz_r": dtypes.E4M3FNUZ, "bf8_fnuz_r": dtypes.E5M2FNUZ,
+    "f8_fnuz_r": dtypes.E4M3FNUZ, "bf8_fnuz_r": dtypes.E5M2FNUZ, "f4_r": dtypes.E2M1, "f6_r": dtypes.E2M3,
+    "bf6_r": dtypes.E3M2,
     "h": dtypes.F16, "s": F32, "d": dtypes.F64, "c": dtypes.C64, "z": dtypes.C128,
 }  # fmt: skip
 _REDUCED = {"xf32_r": TF32, "f32_f16_r": dtypes.F16, "f32_bf16_r": dtypes.BF16}
 _ACTIVATIONS = {"gelu": "gelu_tanh", "swish": "silu"}
 _OFF = ("", "0", "false", "none")
+_MX_SCALES = "3"
 _ALTERNATE_F16 = 4 | 16  # Bits of rocBLAS's flags: multiply f16 data as bf16, truncated or rounded.
 _ROUNDED_F16, _STOCHASTIC = 16, 32
 
@@ -87,6 +90,9 @@ def _problem_type(flags: Flags, batch: int) -> ProblemType:
     a, b, c = (_type(flags, f"{name}_type", precision) for name in "abc")
     d = _type(flags, "d_type", c)
     needs_f32 = a.kind == "int" and (d.kind != "int" or _type(flags, "scale_type", a) is F32)
+    scales: dict[str, Any] = {
+        f"scales_{s}": named_scales("mx", s) for s in "ab" if flags.get(f"scale{s}") == _MX_SCALES
+    }
     return ProblemType(
         a=Tensor(a, "km" if turns["a"] == "n" else "mk"),
         b=Tensor(b, "nk" if turns["b"] == "n" else "kn"),
@@ -96,6 +102,7 @@ def _problem_type(flags: Flags, batch: int) -> ProblemType:
         conjugate_a=turns["a"] == "c" and a.kind == "complex",
         conjugate_b=turns["b"] == "c" and b.kind == "complex",
         compute=F32 if needs_f32 else None,
+        **scales,
         **_multiplication(flags, a, b),
     )
 
@@ -119,10 +126,10 @@ def _multiplication(flags: Flags, a: DType, b: DType) -> dict[str, Any]:
 
 
 def _scale(flags: Flags, key: str, axis: str) -> Tensor | None:
-    if not _is_on(flags, key):
+    if not _is_on(flags, key) or flags[key] == _MX_SCALES:
         return None
     if flags[key] not in ("true", "s", "1", "v", "2"):
-        raise Unsupported("block scales are not supported")
+        raise Unsupported(f"the scale mode {flags[key]!r:.24} is not supported")
     return Tensor(F32, axis if flags[key] in ("v", "2") else "")
 
 
@@ -158,5 +165,5 @@ def _laid_out(problem: Problem, name: str, flags: Flags) -> Tensor:
     slow, fast, size = tensor.axes[0], tensor.fastest, tensor.dtype.bytes
     leading = max(whole_number(flags, f"ld{letter}", 0), problem.sizes[fast])
     batch = whole_number(flags, f"stride_{letter}", leading * problem.sizes[slow])
-    strides = Strides(**{fast: size, slow: leading * size}, batch=batch * size)
-    return describe(tensor.dtype, tensor.axes, problem.sizes, strides, address=0)
+    strides = Strides(**{fast: size, slow: tensor.dtype.bytes_of(leading)}, batch=tensor.dtype.bytes_of(batch))
+    return describe(tensor.dtype, tensor.axes, problem.stored_sizes(name), strides, address=0)

@@ -11,11 +11,13 @@ from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.workloads.blas import TYPES
 from gemmsmith.problem import Activation, DType, Epilogue, Problem, Tensor, dense_problem, dtype_named
 from gemmsmith.problem.dtypes import F32, stored_as
+from gemmsmith.problem.operand_types import OperandType, operand_type
 from gemmsmith.problem.problem import default_output
 
 DELIMITERS = ",;\t| "
 _COLUMNS = {
     **{name: name for name in ("m", "n", "k", "layout", "bias", "activation", "alpha", "beta", "transa", "transb")},
+    **{"dtypeb": "dtype_b", "sparse": "sparse"},
     **dict.fromkeys(("batch", "batches", "batchcount", "batchsize", "b"), "batch"),
     **dict.fromkeys(("dtype", "type", "datatype", "precision"), "dtype"),
     **dict.fromkeys(("outdtype", "outtype", "outputtype"), "out_dtype"),
@@ -95,8 +97,17 @@ def _count(column: str, text: str, delimiter: str) -> int:
     raise InvalidInput(f"{column} {problem}; write a whole number that is not negative, such as 4096")
 
 
+def check_defaults(defaults: Mapping[str, str]) -> None:
+    """Refuse values that no row could use."""
+    _problem(tuple({**dict.fromkeys("mnk", "8"), **defaults}.items()), ",")
+
+
 def _dtype(text: str) -> DType:
     return _TYPE_NAMES.get(text) or dtype_named(text)
+
+
+def _operand(text: str) -> OperandType:
+    return OperandType(_TYPE_NAMES[text]) if text in _TYPE_NAMES else operand_type(text)
 
 
 def _scalar(values: Mapping[str, str], column: str, usual: int) -> bool:
@@ -111,13 +122,18 @@ def _scalar(values: Mapping[str, str], column: str, usual: int) -> bool:
 def _problem(items: tuple[tuple[str, str], ...], delimiter: str) -> Problem:
     values = {column: text.lower() for column, text in items}
     m, n, k = (_count(axis.upper(), values.get(axis, ""), delimiter) for axis in "mnk")
-    dtype, layout = _dtype(values.get("dtype", "bf16")), values.get("layout", "rcr")
-    out = _dtype(values["out_dtype"]) if "out_dtype" in values else default_output(stored_as(dtype))
+    a, layout = _operand(values.get("dtype", "bf16")), values.get("layout", "rcr")
+    b = _operand(values["dtype_b"]) if "dtype_b" in values else a
+    out = default_output(stored_as(a.dtype), stored_as(b.dtype), is_scaled=bool(a.scaling or b.scaling))
+    out = _dtype(values["out_dtype"]) if "out_dtype" in values else out
+    if (sparse := values.get("sparse", "no")) not in ("a", "b", *_NO):
+        raise InvalidInput(f"sparse is {sparse!r:.30}; write a, b or no")
     if "transa" in values or "transb" in values:  # Column-major terms, so the operands change places.
         turns = [values.get(column, "n") for column in ("transb", "transa")]
         if set(turns) - {"n", "t"}:
             raise InvalidInput("transA and transB must be N or T")
         m, n, layout = n, m, "".join("r" if turn == "n" else "c" for turn in turns) + "r"
+        a, b, sparse = b, a, {"a": "b", "b": "a"}.get(sparse, sparse)
     if (bias := values.get("bias", "no")) not in _YES + _NO:
         raise InvalidInput(f"bias is {bias!r:.30}; write yes or no")
     activation = values.get("activation", "none")
@@ -128,4 +144,6 @@ def _problem(items: tuple[tuple[str, str], ...], delimiter: str) -> Problem:
         activations=() if activation in _NO else (Activation(activation),),
     )
     options: dict[str, Any] = {"out_dtype": out, "layout": layout, "epilogue": epilogue}
-    return dense_problem(m, n, k, dtype, batch=_count("batch", values.get("batch", "1"), delimiter), **options)
+    options |= {"dtype_b": b.dtype, "scaling": (a.scaling, b.scaling)}
+    options |= {} if sparse in _NO else {"sparse": sparse, "metadata_layout": 1}
+    return dense_problem(m, n, k, a.dtype, batch=_count("batch", values.get("batch", "1"), delimiter), **options)

@@ -1,0 +1,47 @@
+"""One name for an operand's elements together with their scales, the same in Python, commands and tables.
+
+operand_type("mxfp4")         ==  OperandType(E2M1, "mx")
+operand_type("e4m3_128x128")  ==  OperandType(E4M3, "128x128")
+operand_type("bf16")          ==  OperandType(BF16)
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.errors import InvalidInput, unknown
+from gemmsmith.problem.block_scales import SCALINGS
+from gemmsmith.problem.dtypes import DTYPES, E2M1, E2M3, E3M2, E4M3, E5M2, DType, dtype_named
+from gemmsmith.problem.problem import ProblemType
+
+
+@dataclass(frozen=True)
+class OperandType:
+    dtype: DType
+    scaling: str = ""  # A key of SCALINGS, if it has scales.
+
+
+QUANTIZED = {
+    "mxfp8": OperandType(E4M3, "mx"),
+    "mxfp6": OperandType(E2M3, "mx"),
+    "mxfp4": OperandType(E2M1, "mx"),
+    **{f"mxfp{t.bits}_{t}": OperandType(t, "mx") for t in (E4M3, E5M2, E2M3, E3M2, E2M1)},
+    **{f"{t}_{block}": OperandType(t, block) for t in DTYPES.values() if t.is_fp8 for block in ("1x128", "128x128")},
+    **{t.name: OperandType(t) for t in (E2M3, E3M2, E2M1)},
+}
+_NAMES = {kind: name for name, kind in reversed(QUANTIZED.items())}
+
+
+def operand_type(name: str) -> OperandType:
+    try:
+        return QUANTIZED.get(name) or OperandType(dtype_named(name))
+    except InvalidInput:
+        raise unknown("type", name, [*DTYPES, *QUANTIZED]) from None
+
+
+def operand_label(kind: ProblemType, side: str) -> str:
+    """As it is multiplied, such as "bf16", "mxfp4" or "sparse f16"."""
+    factor, scales = kind.factor_types["ab".index(side)], kind.scales(side)
+    label = factor.name
+    if scales:
+        named = (name for name, facts in SCALINGS.items() if facts == (scales.tensor.dtype, scales.depth, scales.rows))
+        label = _NAMES.get(OperandType(factor, next(named, "other")), f"{factor}_{scales.rows}x{scales.depth}")
+    return f"sparse {label}" if side == kind.sparse else label
