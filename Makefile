@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles the few modules that are imported, so pip need not compile all of PyTorch.
+INSTALL := $(BIN)/pip install --quiet --no-compile
 CUDA := $(if $(shell command -v nvidia-smi),[cuda])
 
 .PHONY: demo test
@@ -12,15 +14,15 @@ test: .venv/test.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(CUDA)'
+	$(INSTALL) --editable '.$(CUDA)'
 	touch $@
 
 .venv/test.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(INSTALL) --editable '.[test]'
 	touch $@

@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 
 from gemmsmith import runtime
+from gemmsmith.collector import paused_collector
 from gemmsmith.errors import DeviceError
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For child processes: tests already run side by side.
@@ -22,8 +24,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports PyTorch and Dask. Searching their objects for cycles took a tenth of the whole run."""
+    with paused_collector():
+        result = yield
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return result
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_kernel_cache(tmp_path_factory):
+def _private_settings(tmp_path_factory):
+    """One empty kernel cache, which parallel workers share, and none of the developer's own libraries."""
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEMMSMITH_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("GEMMSMITH_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels"))
+        for name in ("LIBRARY", "RECORD", "CACHE_MIB", "WORKSPACE_MIB"):
+            patch.delenv(f"GEMMSMITH_{name}", raising=False)
         yield
