@@ -11,11 +11,8 @@ import pytest
 
 import gemmsmith
 from gemmsmith.cli import main
-from gemmsmith.errors import InvalidInput
 from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import F16
-from gemmsmith.runtime.built import BuiltKernels
-from gemmsmith.runtime.tuned import Tuned
 from gemmsmith.selection import Entry, Library, ranked, read_library, update_library
 from gemmsmith.targets import target_named
 from gemmsmith.tuning import contest
@@ -132,11 +129,3 @@ def test_a_built_folder_runs_with_no_assembler_and_its_calls_are_recorded(folder
     assert "has no kernel for this problem type" in other_type
     assert main(["tune", "calls.jsonl", "--dry-run", "--json"]) == 0
     assert [(row["m"], row["calls"]) for row in json.loads(capsys.readouterr().out)["problems"]] == [(40, 1), (200, 1)]
-
-    binary = next((folder / "built").glob("*.hsaco"))
-    binary.write_bytes(binary.read_bytes()[:-1])
-    with pytest.raises(InvalidInput, match="is damaged"):
-        Tuned([folder / "built"]).kernel(binary.stem)
-    manifest = folder / "built" / "kernels.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "generator": "of another release"}))
-    assert binary.stem not in BuiltKernels(folder / "built")

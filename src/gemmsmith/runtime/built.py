@@ -1,88 +1,159 @@
-"""A library compiled ahead of time: a folder that runs where there is no assembler.
+"""A library compiled ahead of time: a folder that runs where there is no assembler, in this release and later ones.
 
-It holds `library.json`, a source and a binary for each kernel, and `kernels.json`, which is written last
-and lists each kernel's signature and checksum. The launch arguments belong to one release of gemmsmith,
-so another release reads the library and ignores the kernels.
+It holds `library.json`, a source and a binary for each kernel, and `kernels.json`, which is written after them
+and lists the programs. A program is all the kernels of one solution. They share a workspace whose layout only
+they know, so they are used together or not at all. Files are named by their checksums and never replaced,
+so a build that is interrupted, or that runs beside a server, spoils nothing.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gemmsmith.backends import CompiledKernel, suffixes
 from gemmsmith.errors import Error, InvalidInput
 from gemmsmith.ir import Signature
+from gemmsmith.kernels import build_kernel
+from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.problem.records import from_record, to_record
 from gemmsmith.runtime.cache import generator_digest
+from gemmsmith.runtime.device import KernelSource
+from gemmsmith.runtime.probes import Probe, is_called_alike, take_probes
 from gemmsmith.selection.library_file import replace_file
-from gemmsmith.targets import Target, target_named
+from gemmsmith.solution import Geometry, Solution
+from gemmsmith.targets import Target
 
 FORMAT = "gemmsmith-kernels"
 VERSION = 1
 LIBRARY, MANIFEST = "library.json", "kernels.json"
 
+_Identity = tuple[str, ProblemType, Solution]
+
 
 def _checksum(source: bytes, binary: bytes) -> str:
-    return hashlib.sha256(source + binary).hexdigest()
+    return hashlib.sha256(source + binary).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    role: str
+    checksum: str
+    signature: Signature
+    registers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Program:
+    target: str
+    type: ProblemType
+    solution: Solution
+    generator: str
+    kernels: tuple[_Kernel, ...]
+    probes: tuple[Probe, ...]
+
+
+def _identity(target: str, kind: ProblemType, solution: Solution) -> _Identity:
+    return target, kind, solution.compiled_part()
 
 
 class BuiltKernels:
-    """The kernels in a folder, by their keys. A folder with no manifest has none yet."""
+    """The programs in a folder. One with no manifest has none yet."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.is_stale = folder, False
-        self._facts: dict[str, Any] = {}
-        if not (folder / MANIFEST).exists():
-            return
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            is_known = manifest["format"] == FORMAT and manifest["version"] <= VERSION
-            self.is_stale = is_known and manifest["generator"] != generator_digest()
-            self._facts = dict(manifest["kernels"]) if is_known and not self.is_stale else {}
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise self._damaged(MANIFEST) from error
-        if not is_known:
-            raise InvalidInput(f"{folder / MANIFEST} has a format that this release cannot read; upgrade gemmsmith")
+        self.folder = folder
+        self._records = self._read_manifest() if (folder / MANIFEST).exists() else {}
+        self._usable: dict[_Identity, _Program | None] = {}
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._facts
+    def _read_manifest(self) -> dict[_Identity, object]:
+        """Most of a record is left unread until its program is wanted."""
+        try:
+            manifest = json.loads((self.folder / MANIFEST).read_bytes())
+            if manifest["format"] == FORMAT and manifest["version"] <= VERSION:
+                return {
+                    _identity(
+                        record["target"],
+                        from_record(ProblemType, record["type"]),
+                        from_record(Solution, record["solution"]),
+                    ): record
+                    for record in manifest["programs"]
+                }
+        except (OSError, ValueError, TypeError, KeyError, RecursionError, Error) as error:
+            raise self._damaged(MANIFEST) from error
+        raise InvalidInput(f"{self.folder / MANIFEST} has a format that this release cannot read; upgrade gemmsmith")
 
     def _damaged(self, name: str) -> InvalidInput:
-        return InvalidInput(f"{name} in {self.folder} is damaged or missing; build the library into a new folder")
+        return InvalidInput(
+            f"{name} in {self.folder} is damaged or missing; "
+            f"run `gemmsmith build {self.folder / LIBRARY}` into a new folder"
+        )
 
-    def _files(self, key: str, target: Target) -> list[Path]:
-        return [self.folder / (key + suffix) for suffix in suffixes(target)]
+    def has(self, g: Geometry) -> bool:
+        """Whether it holds this program, be it usable or not."""
+        return _identity(g.target.id, g.declared, g.solution) in self._records
 
-    def read(self, key: str) -> CompiledKernel:
-        facts = self._facts[key]
+    def sources(self, g: Geometry) -> dict[str, KernelSource]:
+        """By role. There are none if the program is absent, or if this release would call it wrongly."""
+        identity = _identity(g.target.id, g.declared, g.solution)
+        if identity in self._records and identity not in self._usable:
+            self._usable[identity] = self._if_usable(self._records[identity], g.target)
+        program = self._usable.get(identity)
+        return {
+            kernel.role: KernelSource(
+                kernel.checksum, partial(build_kernel, g, kernel.role), partial(self._read, kernel, g.target)
+            )
+            for kernel in (program.kernels if program else ())
+        }
+
+    def _if_usable(self, record: object, target: Target) -> _Program | None:
         try:
-            source, binary = (path.read_bytes() for path in self._files(key, target_named(facts["target"])))
-            if _checksum(source, binary) == facts["sha256"]:
-                signature = from_record(Signature, facts["signature"])
-                return CompiledKernel(
-                    signature=signature, source=source.decode(), binary=binary, registers=facts["registers"]
-                )
-        except (OSError, ValueError, TypeError, KeyError, Error) as error:
-            raise self._damaged(f"the kernel {key}") from error
-        raise self._damaged(f"the kernel {key}")
+            program = from_record(_Program, record)
+        except Error as error:
+            raise self._damaged(MANIFEST) from error
+        signatures = {kernel.role: kernel.signature for kernel in program.kernels}
+        is_own = not program.probes and program.generator == generator_digest()
+        return program if is_own or is_called_alike(program.probes, target, signatures) else None
 
-    def add(self, target: Target, kernels: Mapping[str, CompiledKernel]) -> None:
-        """They count once `commit` has run."""
-        for key, kernel in kernels.items():
-            contents = kernel.source.encode(), kernel.binary
-            for path, content in zip(self._files(key, target), contents, strict=True):
-                draft = path.with_name(f".{path.name}.new")
-                draft.write_bytes(content)
-                draft.replace(path)
-            self._facts[key] = {
-                "target": target.name,
-                "signature": to_record(kernel.signature),
-                "registers": kernel.registers,
-                "sha256": _checksum(*contents),
-            }
+    def _files(self, checksum: str, target: Target) -> list[Path]:
+        return [self.folder / (checksum + suffix) for suffix in suffixes(target)]
+
+    def _read(self, kernel: _Kernel, target: Target) -> CompiledKernel:
+        try:
+            source, binary = (path.read_bytes() for path in self._files(kernel.checksum, target))
+        except (OSError, ValueError) as error:
+            raise self._damaged(f"the kernel {kernel.checksum}") from error
+        if _checksum(source, binary) != kernel.checksum:
+            raise self._damaged(f"the kernel {kernel.checksum}")
+        return CompiledKernel(
+            signature=kernel.signature, source=source.decode(), binary=binary, registers=kernel.registers
+        )
+
+    def add(self, problem: Problem, solution: Solution, target: Target, kernels: Mapping[str, CompiledKernel]) -> None:
+        """The kernels come by role. They count once `commit` has run."""
+        program = _Program(
+            target=target.id,
+            type=problem.type,
+            solution=solution.compiled_part(),
+            generator=generator_digest(),
+            kernels=tuple(self._write(role, kernel, target) for role, kernel in kernels.items()),
+            probes=take_probes(problem, solution, target, {role: each.signature for role, each in kernels.items()}),
+        )
+        identity = _identity(target.id, problem.type, solution)
+        self._records[identity], self._usable[identity] = to_record(program), program
+
+    def _write(self, role: str, kernel: CompiledKernel, target: Target) -> _Kernel:
+        contents = kernel.source.encode(), kernel.binary
+        checksum = _checksum(*contents)
+        for path, content in zip(self._files(checksum, target), contents, strict=True):
+            draft = path.with_name(f".{path.name}.new")
+            draft.write_bytes(content)
+            draft.replace(path)
+        return _Kernel(role, checksum, kernel.signature, kernel.registers)
 
     def commit(self) -> None:
-        manifest = {"format": FORMAT, "version": VERSION, "generator": generator_digest(), "kernels": self._facts}
-        replace_file(self.folder / MANIFEST, json.dumps(manifest, sort_keys=True) + "\n")
+        lines = ",\n".join(sorted(f"  {json.dumps(record)}" for record in self._records.values()))
+        replace_file(
+            self.folder / MANIFEST, f'{{"format": "{FORMAT}", "version": {VERSION}, "programs": [\n{lines}\n]}}\n'
+        )

@@ -104,7 +104,7 @@ def read_bundle(source: Path) -> Bundle:
         raise InvalidInput(f"{source.stem}.json is not beside {source}; copy the one that `gemmsmith generate` wrote")
     try:
         record = json.loads(_read(path))
-        if (record["format"], record["version"]) != (FORMAT, VERSION):
+        if record["format"] != FORMAT or record["version"] > VERSION:
             raise InvalidInput("it has a format that this release cannot read")
         if source != path and source.suffix not in suffixes(target_named(record["target"]))[:1]:
             raise InvalidInput(f"{source.name} is not a kernel's source")

@@ -1,17 +1,14 @@
 """The tuned libraries and built folders that a process has chosen to use."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gemmsmith.backends import CompiledKernel
 from gemmsmith.errors import ToolError, Unsupported
-from gemmsmith.kernels import MAIN, build_kernel, roles
 from gemmsmith.problem import Problem
 from gemmsmith.runtime.built import LIBRARY, BuiltKernels
-from gemmsmith.runtime.cache import assembler_identity, kernel_key
+from gemmsmith.runtime.cache import assembler_identity
 from gemmsmith.runtime.device import Device, KernelSource
 from gemmsmith.selection import Choice, Library, choices, estimate_microseconds, read_library
 from gemmsmith.selection.library_lookup import is_usable
@@ -30,51 +27,41 @@ class Tuned:
             if path.is_dir():
                 self._folders.append(BuiltKernels(path))
 
-    def kernel(self, key: str) -> CompiledKernel | None:
-        return next((folder.read(key) for folder in self._folders if key in folder), None)
-
     def sources(self, g: Geometry) -> dict[str, KernelSource]:
-        """A solution's kernels by role, if a folder has them all."""
-        found = {role: self.kernel(kernel_key(g, role)) for role in roles(g)}
-        sources = {
-            role: KernelSource(kernel_key(g, role), partial(build_kernel, g, role), partial(replace, kernel))
-            for role, kernel in found.items()
-            if kernel
-        }
-        return sources if len(sources) == len(found) else {}
+        """A solution's kernels by role, if a folder has them ready."""
+        return next(filter(None, (folder.sources(g) for folder in reversed(self._folders))), {})
 
     def choices(self, problem: Problem, device: Device, fixed: Mapping[str, Any] | None = None) -> Iterator[Choice]:
         """Best first. With a built folder and no assembler, only those whose kernels are in the folder."""
-        found = choices(self.library, problem, device.target, device.chip, fixed)
-        if not self._folders or _has_assembler(device.target):
+        found, target = choices(self.library, problem, device.target, device.chip, fixed), device.target
+        if not self._folders or _has_assembler(target):
             yield from found
             return
-        yield from (choice for choice in found if choice.entry and self._holds(problem, choice, device.target))
-        yield from self._built_for_type(problem, device, fixed or {})
-        stale = any(folder.is_stale for folder in self._folders)
-        cause = "was built by another release of gemmsmith" if stale else "has no kernel for this problem type"
+        yield from (
+            each for each in found if each.entry and self.sources(geometry(problem.type, each.solution, target))
+        )
+        built = self._built_for_type(problem, device, fixed or {})
+        ready = [each for each in built if self.sources(geometry(problem.type, each.solution, target))]
+        yield from ready
+        cause = "has no kernel for this problem type"
+        if len(ready) < len(built):
+            cause = "has its kernel for this problem type from a release that launched it in another way"
         raise ToolError(
-            f"there is no assembler for {device.target.name}, and {self._folders[-1].folder} {cause}; "
+            f"there is no assembler for {target.name}, and {self._folders[-1].folder} {cause}; "
             "run `gemmsmith build` on a library that covers it, or install the assembler"
         )
-
-    def _holds(self, problem: Problem, choice: Choice, target: Target) -> bool:
-        key = kernel_key(geometry(problem.type, choice.solution.compiled_part(), target), MAIN)
-        return any(key in folder for folder in self._folders)
 
     def _built_for_type(self, problem: Problem, device: Device, fixed: Mapping[str, Any]) -> list[Choice]:
         """Sizes are run-time arguments, so a kernel built for any size of this type can serve."""
         costs = {}
         for entry in self.library.related(device.target.name, problem.type):
-            choice = Choice(entry.solution, "neighbour", entry)
-            if not is_usable(entry.solution, problem, device.target, fixed):
-                continue
-            try:
-                if self._holds(problem, choice, device.target):
-                    g = geometry(problem.type, entry.solution, device.target)
-                    costs[choice] = estimate_microseconds(problem, g, device.chip)
-            except Unsupported:
-                continue
+            if is_usable(entry.solution, problem, device.target, fixed):
+                g = geometry(problem.type, entry.solution, device.target)
+                with suppress(Unsupported):
+                    if any(folder.has(g) for folder in self._folders):
+                        costs[Choice(entry.solution, "neighbour", entry)] = estimate_microseconds(
+                            problem, g, device.chip
+                        )
         return [] if problem.type.batch_invariant else sorted(costs, key=costs.__getitem__)
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gemmsmith.backends import CompiledKernel
 from gemmsmith.errors import InvalidInput, ToolError, Unsupported
 from gemmsmith.runtime.built import LIBRARY, BuiltKernels
+from gemmsmith.runtime.prepared import kernel_sources
 from gemmsmith.selection import Entry, Library, read_library, update_library
+from gemmsmith.solution import geometry
 from gemmsmith.targets import target_named
 from gemmsmith.tuning.child import Crash
-from gemmsmith.tuning.pool import Cores
-from gemmsmith.tuning.station import compile_solution
+from gemmsmith.tuning.cores import Cores
 
 
 @dataclass(frozen=True)
@@ -34,20 +36,22 @@ def build_library(library: Library, folder: Path, jobs: int | None = None) -> Bu
         raise ToolError(f"cannot write to {folder}: {error.strerror}; choose another folder") from error
 
 
+def _compile(entry: Entry) -> dict[str, CompiledKernel]:
+    g = geometry(entry.problem.type, entry.solution, target_named(entry.target))
+    return {role: source.compile() for role, source in kernel_sources(g).items()}
+
+
 def _build(library: Library, kernels: BuiltKernels, cores: Cores) -> Built:
     sharing: dict[object, list[Entry]] = {}
     for entry in library:
         sharing.setdefault((entry.target, entry.problem.type, entry.solution.compiled_part()), []).append(entry)
-    work = deque(
-        (entries, cores.submit(compile_solution, first.problem.type, first.solution, target_named(first.target)))
-        for entries in sharing.values()
-        for first in entries[:1]
-    )
+    work = deque((entries, cores.submit(_compile, entries[0])) for entries in sharing.values())
     outcome = Built()
     while work:
         entries, compiling = work.popleft()
         try:
-            kernels.add(target_named(entries[0].target), compiling.result())
+            first = entries[0]
+            kernels.add(first.problem, first.solution, target_named(first.target), compiling.result())
             outcome.built.extend(entries)
         except (Unsupported, InvalidInput, Crash) as refusal:
             outcome.rejected.update(dict.fromkeys(entries, str(refusal)))

@@ -31,6 +31,11 @@ class Stopped(Error):
     """The run is over, so the call says nothing about what it ran."""
 
 
+def _environment() -> dict[str, str]:
+    """With no built folders: their kernels may be another release's, and are not what is to be timed or stored."""
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GEMMSMITH_LIBRARY": ""}
+
+
 class Child:
     """Takes one call at a time. `close` may come from any thread."""
 
@@ -77,7 +82,7 @@ class Child:
                     [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=_environment(),
                     start_new_session=True,  # Ctrl-C is the parent's to handle, or it would pass for a crash.
                 )
             return self._process

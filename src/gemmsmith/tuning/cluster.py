@@ -15,7 +15,8 @@ from typing import Any, Generic, TypeVar
 from gemmsmith.errors import DeviceError, Error, ToolError
 from gemmsmith.runtime.cache import generator_digest
 from gemmsmith.tuning.child import Child, Crash, Moved, Stopped
-from gemmsmith.tuning.pool import LANES_PER_GPU, PATIENCE_SECONDS, Pending, one_kind
+from gemmsmith.tuning.cores import PATIENCE_SECONDS, Pending
+from gemmsmith.tuning.pool import LANES_PER_GPU, one_kind
 from gemmsmith.tuning.station import Hardware, Station, find_hardware
 
 T = TypeVar("T")

@@ -20,7 +20,8 @@ from gemmsmith.selection import Entry
 from gemmsmith.solution import Solution
 from gemmsmith.tuning import candidates, station
 from gemmsmith.tuning.child import Crash, Moved, Stopped
-from gemmsmith.tuning.pool import PATIENCE_SECONDS, Lane, Pending, Pool
+from gemmsmith.tuning.cores import PATIENCE_SECONDS, Pending
+from gemmsmith.tuning.pool import Lane, Pool
 from gemmsmith.tuning.station import Kernels, Verdict
 from gemmsmith.tuning.store import Trial, TrialStore
 

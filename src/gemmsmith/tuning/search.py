@@ -21,7 +21,8 @@ from gemmsmith.solution import Solution
 from gemmsmith.tuning.candidates import every_candidate
 from gemmsmith.tuning.cluster import ClusterPool
 from gemmsmith.tuning.contest import Contest, Request, Result
-from gemmsmith.tuning.pool import Lane, LocalPool, Pending, Pool
+from gemmsmith.tuning.cores import Pending
+from gemmsmith.tuning.pool import Lane, LocalPool, Pool
 from gemmsmith.tuning.roofline import least_microseconds
 from gemmsmith.tuning.station import Hardware, Station
 from gemmsmith.tuning.store import TrialStore

@@ -1,0 +1,69 @@
+"""Whether this release calls a stored program exactly as the release that compiled it did.
+
+A binary's argument layout is stored with it, but the values come from today's host code. So a build notes, for a
+few sizes, a digest of all that the host tells the kernels: the launches in order, their grids, the value of every
+argument in their signatures, the workspace, and the layout of a list's records. A later release works the same
+sizes out again. Arguments that it has added since are in no stored signature, and change nothing.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from gemmsmith.errors import Error
+from gemmsmith.ir import Signature
+from gemmsmith.kernels import launches
+from gemmsmith.kernels.arguments import RECORD_FIELD_BYTES, record_fields
+from gemmsmith.problem import Problem
+from gemmsmith.problem.records import to_record
+from gemmsmith.solution import Solution, geometry
+from gemmsmith.targets import Target
+
+Signatures = Mapping[str, Signature]  # By role.
+
+# These are part of the format: a stored digest means nothing with other values.
+_SCALARS = {"alpha": 3, "beta": 5, "activation_a": 7, "activation_b": 11, "activation": 1, "seed": 13}
+
+
+@dataclass(frozen=True)
+class Probe:
+    problem: Problem
+    solution: Solution
+    resident_groups: int
+    digest: str = ""
+
+
+def take_probes(problem: Problem, solution: Solution, target: Target, signatures: Signatures) -> tuple[Probe, ...]:
+    """At the problem's own size, and at multiples with more tiles than work-groups, in another order."""
+    other = replace(solution, mapping=-3, split_k=5 if solution.split_k > 1 else 1)
+    probes = []
+    for scale, tried, resident in (((1, 1, 1), solution, 120), ((7, 11, 13), solution, 48), ((37, 29, 3), other, 16)):
+        with suppress(Error):  # The solution may require its very size.
+            m, n, k = (size * times for size, times in zip((problem.m, problem.n, problem.k), scale, strict=True))
+            probe = Probe(problem if problem.extents else replace(problem, m=m, n=n, k=k), tried, resident)
+            probes.append(replace(probe, digest=_digest(probe, target, signatures)))
+    return tuple(probes)
+
+
+def is_called_alike(probes: tuple[Probe, ...], target: Target, signatures: Signatures) -> bool:
+    try:
+        return bool(probes) and all(_digest(probe, target, signatures) == probe.digest for probe in probes)
+    except (Error, KeyError):  # The solution is refused now, a launch is new, or an argument is gone.
+        return False
+
+
+def _digest(probe: Probe, target: Target, signatures: Signatures) -> str:
+    from gemmsmith.runtime.host import scalar_arguments  # That module runs what this one helps to load.
+
+    problem, kind = probe.problem, probe.problem.type
+    strides = {name: problem.dense_strides(name) for name in kind.tensors}
+    plan = launches(problem, geometry(kind, probe.solution, target), strides, probe.resident_groups)
+    told: list[object] = [plan.workspace_bytes, plan.counter_bytes]
+    for step in plan.steps:
+        values = {**step.arguments, **scalar_arguments(kind, dict.fromkeys(kind.epilogue.scalars, 17) | _SCALARS)}
+        told += [step.role, step.groups, [to_record(values[param.name]) for param in signatures[step.role].params]]
+    if kind.batching == "list":
+        told += [RECORD_FIELD_BYTES, record_fields(kind)]
+    return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).hexdigest()[:32]
