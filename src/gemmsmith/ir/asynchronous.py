@@ -11,7 +11,7 @@ reports to a `Signal` instead, because other waves wait for it:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gemmsmith.ir.builder import current
 from gemmsmith.ir.core import TOKEN, Operand, SharedBuffer, Value, Var
@@ -61,9 +61,13 @@ class Signal:
     def initialise(self, arrivals: int) -> None:
         self._emit("signal_init", arrivals=arrivals)
 
-    def arrive(self, *, expect_bytes: int = 0, mask: Value | bool = True, rank: Value | None = None) -> None:
+    def arrive(self, *, expect_bytes: Operand = 0, mask: Value | bool = True, rank: Value | None = None) -> None:
         """Each lane in `mask` arrives once, here or at the work-group of the cluster that `rank` names."""
-        self._emit("signal_arrive", mask, *(() if rank is None else (rank,)), expect_bytes=expect_bytes)
+        self._emit("signal_arrive", mask, expect_bytes, *(() if rank is None else (rank,)))
+
+    def arrive_after_copies(self) -> None:
+        """Each lane arrives once its `copy_to_shared`s so far have landed. It does not wait for that."""
+        self._emit("signal_after_copies")
 
     def wait(self, phase: Operand, *, across_cluster: bool = False) -> None:
         """Block until the latest phase with this parity has ended."""
@@ -140,15 +144,28 @@ def copy_to_shared(pointer: Pointer, buffer: SharedBuffer, offset: Operand, size
 
 @dataclass(frozen=True)
 class SharedMatrix:
-    """An operand in shared memory as the copy engine leaves it: in swizzled lines of 128 bytes.
+    """An operand in shared memory as the copy engine leaves it: in swizzled lines.
 
-    A line runs along K, or else along the tile, and then the next 128 bytes of it lie `box_bytes` on.
+    A line runs along K, or else along the tile, and then its continuation lies `box_bytes` on. Rows from
+    `filled_rows` on were not copied, so their products mean nothing.
     """
 
     buffer: SharedBuffer
     offset: Value
     k_major: bool
-    box_bytes: int = 0
+    box_bytes: int
+    line_bytes: int
+    filled_rows: Operand
+
+
+class SharedProduct(NamedTuple):
+    """acc += a @ b. If `a` is sparse, set `index_set` of the lanes holds its positions in `indices`."""
+
+    acc: Var
+    a: SharedMatrix
+    b: SharedMatrix
+    indices: Value | None = None
+    index_set: int = 0
 
 
 def multiply(instruction: MatrixInstruction, acc: Var, a: Value, b: Value) -> None:
@@ -156,21 +173,21 @@ def multiply(instruction: MatrixInstruction, acc: Var, a: Value, b: Value) -> No
     current().emit("multiply", (acc, a, b), (acc,), pure=True, instruction=instruction)
 
 
-def multiply_async(
-    instruction: MatrixInstruction, products: Sequence[tuple[Var, SharedMatrix, SharedMatrix]], overwrite: bool = False
-) -> Value:
-    """Start acc += a @ b for each product, in order. With `overwrite`, each acc starts from zero."""
+def multiply_async(instruction: MatrixInstruction, products: Sequence[SharedProduct], overwrite: bool = False) -> Value:
+    """Start each product, in order. With `overwrite`, each acc starts from zero. An acc may have words to spare."""
     current().emit("begin_multiplies")
     started: set[Value] = set()
-    for acc, a, b in products:
+    for acc, a, b, indices, index_set in products:
         (a_base, a_offset), (b_base, b_offset) = (shared_address(x.buffer, x.offset) for x in (a, b))
+        filled = as_value(a.filled_rows), as_value(b.filled_rows)
         current().emit(
             "multiply_async",
-            (acc, a_base, b_base),
+            (acc, a_base, b_base, *filled, *(() if indices is None else (indices,))),
             (acc,),
             instruction=instruction,
-            operands=((a_offset, a.k_major, a.box_bytes), (b_offset, b.k_major, b.box_bytes)),
+            operands=[(offset, x.k_major, x.box_bytes, x.line_bytes) for offset, x in ((a_offset, a), (b_offset, b))],
             overwrite=overwrite and acc not in started,
+            index_set=index_set,
         )
         started.add(acc)
     return commit("multiply")

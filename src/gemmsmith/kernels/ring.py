@@ -34,6 +34,7 @@ class StageRing:
     g: RingGeometry
     buffer: SharedBuffer
     signals: SharedBuffer
+    extras: SharedBuffer  # Each stage's block scales and sparse metadata.
 
     @property
     def sharers(self) -> int:
@@ -48,10 +49,13 @@ class StageRing:
     def offset(self, stage: Value, side: str) -> Value:
         return stage * self.g.stage_bytes + (0 if side == "a" else self.g.boxes("a").size)
 
+    def extra_offset(self, stage: Value, name: str) -> Value:
+        return stage * self.g.extra_bytes + self.g.extras[name].offset
+
     def initialise(self) -> None:
         """For one thread. Hardware does one signal at a time anyway, and fences each if the address varies by lane."""
         for stage in range(self.g.stages):
-            self.full(stage).initialise(1)
+            self.full(stage).initialise(1 + bool(self.g.extras) * self.g.target.lanes)
             self.empty(stage).initialise(self.sharers * self.g.tile_threads // self.g.target.lanes)
 
     def release(self, stage: Value, when: Value | bool = True) -> None:

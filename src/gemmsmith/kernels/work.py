@@ -48,6 +48,10 @@ class Piece:
     def limit(self, axis: str) -> Value:
         return self.product.size(axis) - self.corner[axis]
 
+    def chunk_number(self, chunk: Value) -> Value:
+        """Which chunk of all of K this piece's `chunk`-th is."""
+        return self.first_chunk + chunk * self.chunk_step
+
 
 class Tiles:
     """Finds tiles by number. Groups differ in size, so there a cursor walks forward through them."""

@@ -2,7 +2,8 @@
 
 The copy engine writes lines of 128 bytes. A K-major 128 x 64 tile of halves is one box of 128 lines;
 in a cluster of two, each work-group fetches 64 of them for both. A tile that is contiguous along M
-or N is fetched in whole boxes, so one of 160 halves brings 32 more that nothing multiplies.
+or N is fetched in whole boxes, so one of 160 halves brings 32 more that nothing multiplies. A sparse
+operand holds half as much of K, so its lines may be 64 bytes.
 """
 
 import math
@@ -10,12 +11,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.problem import Tensor
-from gemmsmith.solution.tiling import AXIS_OF, Tiling
+from gemmsmith.errors import Unsupported
+from gemmsmith.problem import ProblemType, Tensor
+from gemmsmith.solution.ring_extras import Extra, extras_of
+from gemmsmith.solution.tiling import AXIS_OF, Tiling, instructions_for
+from gemmsmith.targets import MatrixInstruction, Target
 
 LINE_BYTES = 128
 MAX_BOX_LINES = 256
 MAX_STAGES = 16
+GROUP_BOX_LINES = 32  # The end of a group is fetched in boxes of up to this many lines.
+SHORT_DEPTH = 128  # As much of K as may be summed in a short accumulator.
 STORE_ROWS = 16  # What one wave holds of an instruction tile, and stores with one bulk copy.
 STORE_BUFFERS = 2
 REMAP_BYTES = 2560  # For each wave.
@@ -24,17 +30,18 @@ SIGNAL_BYTES = 1024  # Also covers what the driver reserves for each work-group 
 
 @dataclass(frozen=True)
 class Boxes:
-    """One operand's share of a stage: `columns` boxes side by side, each `lines` x 128 bytes."""
+    """One operand's share of a stage: `columns` boxes side by side, each `lines` x `line_bytes`."""
 
     axes: str
     lines: int
     columns: int
     line_length: int
+    line_bytes: int
     sharers: int  # Work-groups of the cluster that need this same tile.
 
     @property
     def box_bytes(self) -> int:
-        return self.lines * LINE_BYTES
+        return self.lines * self.line_bytes
 
     @property
     def size(self) -> int:
@@ -44,9 +51,48 @@ class Boxes:
     def fetched_lines(self) -> int:
         return self.lines // self.sharers
 
+    @property
+    def group_lines(self) -> int:
+        return math.gcd(self.fetched_lines, GROUP_BOX_LINES if self.fetched_lines > GROUP_BOX_LINES else 8)
+
+
+def ring_instructions(kind: ProblemType, target: Target, *, swap: bool = False) -> tuple[MatrixInstruction, ...]:
+    """Those that read shared memory and can multiply these operands."""
+    first, second = kind.factor_types[:: -1 if swap else 1]
+    if not kind.sparse:
+        return instructions_for((first, second), kind.acc_type, target, reads_shared=True)
+    types = first, second, kind.acc_type, True
+    return tuple(i for i in target.sparse_instructions if (i.a_type, i.b_type, i.acc_type, i.reads_shared) == types)
+
 
 @dataclass(frozen=True)
 class RingGeometry(Tiling):
+    @cached_property
+    def issued_instruction(self) -> MatrixInstruction:
+        wanted = self.solution.instruction or (0, 0, 0, 0)
+        available = ring_instructions(self.declared, self.target, swap=self.solution.swap)
+        if found := next((each for each in available if each.shape == wanted), None):
+            return found
+        nearest = min((i.shape for i in available), key=lambda shape: math.dist(shape, wanted), default=None)
+        remedy = f"the nearest is {list(nearest)}" if nearest else "use the cooperative loop, instruction=None"
+        factor = f"{'sparse ' * bool(self.declared.sparse)}{self.declared.factor_types[0]}"
+        raise Unsupported(f"{self.target.name} has no {factor} instruction {list(wanted)} for this loop; {remedy}")
+
+    def narrowed(self, width: int) -> MatrixInstruction:
+        """The same instruction on fewer columns. Its results are the first of the full one's registers."""
+        family = ring_instructions(self.declared, self.target, swap=self.solution.swap)
+        return next(each for each in family if each.n == width)
+
+    @property
+    def index_sets(self) -> int:
+        """The sparse instructions whose positions one register holds, each in lanes of its own."""
+        layout = self.instruction.indices
+        return math.prod(digit.size for digit in layout.thread if not digit.axis) if layout else 1
+
+    def stored(self, side: str, depth: int) -> int:
+        """The elements that an operand holds of this much K."""
+        return depth // 2 if side == self.declared.sparse else depth
+
     def boxes(self, side: str) -> Boxes:
         return self._boxes[side]
 
@@ -56,10 +102,26 @@ class RingGeometry(Tiling):
 
     def _boxes_of(self, side: str) -> Boxes:
         tensor, solution = self.kind.tensors[side], self.solution
-        length = LINE_BYTES // tensor.dtype.bytes
-        lines, along = map(solution.tile, tensor.axes)
+        extents = {AXIS_OF[side]: solution.tile(AXIS_OF[side]), "k": self.stored(side, solution.tile_k)}
+        lines, along = (extents[axis] for axis in tensor.axes)
+        is_short = side == self.declared.sparse and tensor.fastest == "k" and along * tensor.dtype.bytes % LINE_BYTES
+        line_bytes = LINE_BYTES // 2 if is_short else LINE_BYTES
+        length = line_bytes // tensor.dtype.bytes
         sharers = solution.cluster_n if AXIS_OF[side] == "m" else solution.cluster_m
-        return Boxes(tensor.axes, lines, ceil_div(along, length), length, sharers)
+        return Boxes(tensor.axes, lines, ceil_div(along, length), length, line_bytes, sharers)
+
+    def has_short_box(self, side: str) -> bool:
+        """Whether the lines of a tile that M or N ends in come through a descriptor of their own."""
+        return self.kind.tensors[side].fastest == "k" and self.has_edge(AXIS_OF[side])
+
+    @cached_property
+    def extras(self) -> dict[str, Extra]:
+        return extras_of(self.kind, self.solution, self.target.lanes)
+
+    @property
+    def extra_bytes(self) -> int:
+        """For each stage."""
+        return sum(extra.size for extra in self.extras.values())
 
     @property
     def stage_bytes(self) -> int:
@@ -71,12 +133,30 @@ class RingGeometry(Tiling):
 
     @property
     def promotes(self) -> bool:
-        """Whether each stage's product is added to the accumulator outside the instruction's short one."""
-        return self.instruction.short_accumulator and not self.kind.fast_accumulate
+        """Whether products are added to the accumulator outside the instruction: to scale them, or to keep bits."""
+        return bool(self._depth_limits)
+
+    @cached_property
+    def _depth_limits(self) -> list[int]:
+        is_short = self.instruction.short_accumulator and not self.kind.fast_accumulate
+        return [SHORT_DEPTH] * is_short + [scales.depth for side in "ab" if (scales := self.kind.scales(side))]
+
+    @property
+    def run_depth(self) -> int:
+        """As much of K as is summed inside the instruction at a time."""
+        return math.gcd(self.solution.tile_k, *self._depth_limits)
+
+    def scale_span(self, side: str) -> int:
+        """Aligned runs of this many rows (or columns) of a thread's results share one of the operand's scales."""
+        scales, axis = self.kind.scales(side), AXIS_OF[side]
+        span = math.gcd(scales.rows, self.span(axis)) if scales else self.solution.tile(axis)
+        return span if span % 8 == 0 else 1  # Threads start at up to 7 along either axis.
 
     @property
     def consumer_words(self) -> int:
-        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0)
+        scaled = [side for side in "ab" if self.kind.scales(side)]
+        scales = sum(len({x // self.scale_span(s) for x in self.accumulator.offsets(AXIS_OF[s])}) for s in scaled)
+        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0) + scales
 
     @property
     def even_registers(self) -> int:
@@ -97,7 +177,7 @@ class RingGeometry(Tiling):
     @property
     def threads(self) -> int:
         """Registers move between whole warpgroups, so the producer is one if it gives any up."""
-        return (self.consumer_waves + (4 if self.register_split else 1)) * self.target.lanes
+        return (self.consumer_waves + (4 if self.register_split else 1 + bool(self.extras))) * self.target.lanes
 
     @property
     def bulk_outputs(self) -> list[str]:
@@ -135,7 +215,8 @@ class RingGeometry(Tiling):
         names = [name for name, t in inputs.items() if t.dtype.bits == 16 and t == replace(like_d, dtype=t.dtype)]
         names = [name for name in names if not (name == "c" and self.solution.cache_c)]  # Copies take no policy.
         needed = len(names) * self.consumer_waves * self.input_buffer_bytes
-        return names if self._room - needed >= max(4, self.solution.stages) * self.stage_bytes else []
+        least = max(4, self.solution.stages) * (self.stage_bytes + self.extra_bytes)
+        return names if self._room - needed >= least else []
 
     @property
     def inbox_bytes(self) -> int:
@@ -153,7 +234,7 @@ class RingGeometry(Tiling):
 
     @property
     def most_stages(self) -> int:
-        return (self._room - self.inbox_bytes) // self.stage_bytes
+        return (self._room - self.inbox_bytes) // (self.stage_bytes + self.extra_bytes)
 
     @property
     def stages(self) -> int:

@@ -1,6 +1,6 @@
 """Why a solution with the copy-engine loop cannot be built."""
 
-from gemmsmith.problem.dtypes import stored_as
+from gemmsmith.problem.dtypes import F32, stored_as
 from gemmsmith.solution.faults import Faults, not_a_multiple
 from gemmsmith.solution.ring import LINE_BYTES, MAX_BOX_LINES, RingGeometry
 from gemmsmith.solution.tiling import AXIS_OF
@@ -28,6 +28,7 @@ def ring_faults(g: RingGeometry) -> Faults:
         yield f"occupancy={solution.occupancy} leaves the consumers too few registers; lower it"
     if solution.ping_pong and not solution.takes_many_tiles:
         yield "ping_pong needs persistent=True, so that a work-group has tiles to alternate"
+    yield from _encoding_faults(g)
     for side in "ab":
         yield from _box_faults(g, side)
     room = min((g.register_split or (0, g.even_registers))[1], target.registers)
@@ -45,6 +46,31 @@ def ring_faults(g: RingGeometry) -> Faults:
         )
     if solution.store == "bulk":
         yield from _bulk_store_faults(g)
+
+
+def _encoding_faults(g: RingGeometry) -> Faults:
+    solution, kind = g.solution, g.declared
+    if kind.a.dtype.is_sub_byte or kind.b.dtype.is_sub_byte:
+        yield f"the copy engine cannot widen {kind.a.dtype} and {kind.b.dtype}; use loop=cooperative"
+    if kind.sparse and solution.swap != (kind.sparse == "b"):
+        yield f"the sparse operand must be the instruction's first; use swap={not solution.swap}"
+    if kind.sparse and solution.of("pack", kind.sparse):
+        yield f"a sparse operand cannot be packed; use pack_{kind.sparse}=False or loop=cooperative"
+    for side in "ab":
+        if not (scales := kind.scales(side)):
+            continue
+        if scales.tensor.dtype is not F32:
+            yield f"this loop takes block scales in f32, not {scales.tensor.dtype}; use loop=cooperative"
+        if max(scales.depth, solution.tile_k) % min(scales.depth, solution.tile_k) or g.run_depth % g.instruction.k:
+            yield (
+                f"blocks of {scales.depth} along K must divide tile_k={solution.tile_k} or be a multiple of it, "
+                f"in whole instructions of {g.instruction.k}; change tile_k, or use loop=cooperative"
+            )
+    for name, extra in g.extras.items():
+        if extra.vector_bytes not in g.target.direct_to_shared_bytes:
+            yield f"this loop needs the address, strides and rows of {name} in whole words; use loop=cooperative"
+    if kind.sparse and g.run_depth % (g.instruction.k * g.index_sets):
+        yield f"blocks of {g.run_depth} along K are too short for the sparse instruction; use loop=cooperative"
 
 
 def _box_faults(g: RingGeometry, side: str) -> Faults:

@@ -1,5 +1,7 @@
 """NVIDIA targets. Layouts follow the fragment figures of the PTX ISA, under `mma` and `wgmma`."""
 
+from dataclasses import replace
+
 from gemmsmith.problem.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, TF32, DType
 from gemmsmith.targets.layout import Digit, Layout
 from gemmsmith.targets.target import KIB, Chip, MatrixInstruction, Target
@@ -58,6 +60,19 @@ def _wgmma(n: int, a: DType, b: DType, acc: DType) -> MatrixInstruction:
     )
 
 
+def _sparse_wgmma(n: int, a: DType, b: DType, acc: DType) -> MatrixInstruction:
+    """Twice the depth in the same time. With 16-bit types only one pair of lanes in each four gives positions."""
+    dense = _wgmma(n, a, b, acc)
+    rows = Digit("m", 8), Digit("m", 4, step=16)
+    indices = (
+        Layout((Digit("k", 8), Digit("m", 2, step=8)), (Digit("k", 2, step=8), Digit("", 2), *rows))
+        if a.bits == 16
+        else Layout((Digit("k", 16),), (Digit("m", 2, step=8), Digit("k", 2, step=16), *rows))
+    )
+    mnemonic = dense.mnemonic.replace(".sync", ".sp.sync").replace(f"k{dense.k}.", f"k{2 * dense.k}.")
+    return replace(dense, mnemonic=mnemonic, k=2 * dense.k, indices=indices)
+
+
 def _mma_sync(cycles: int) -> tuple[MatrixInstruction, ...]:
     rows = ((16, F16, F32), (16, BF16, F32), (8, TF32, F32), (32, I8, I32))
     return tuple(_mma(16, k, dtype, acc, cycles) for k, dtype, acc in rows)
@@ -68,6 +83,7 @@ _WGMMA = (
     *(_wgmma(n, a, b, F32) for a in (E4M3, E5M2) for b in (E4M3, E5M2) for n in range(8, 257, 8)),
     *(_wgmma(n, I8, I8, I32) for n in (8, 16, 24, *range(32, 257, 16))),
 )
+_SPARSE_WGMMA = tuple(_sparse_wgmma(i.n, i.a_type, i.b_type, i.acc_type) for i in _WGMMA if i.a_type is not TF32)
 
 SM80 = Target(
     name="sm_80",
@@ -97,6 +113,7 @@ SM90A = Target(
     registers=255,
     registers_per_unit=64 * KIB,
     instructions=(*_mma_sync(cycles=6), *(_mma(16, k, F64, F64, cycles=4 * k) for k in (8, 4, 16)), *_WGMMA),
+    sparse_instructions=_SPARSE_WGMMA,
     packs=frozenset({F16, BF16, E4M3, E5M2}),
     unpacks=frozenset({F16, E4M3, E5M2}),
     atomic_adds=frozenset({F32, F64, I32}),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gemmsmith.backends.ptx.memory import data, global_operand
 from gemmsmith.backends.ptx.writer import Writer, lowers, vector
-from gemmsmith.ir import SWIZZLE_BYTES, Op, Value
+from gemmsmith.ir import Op, Value
 from gemmsmith.targets.nvidia import MOST_PRODUCER_REGISTERS
 
 _COMMIT = {
@@ -17,8 +17,7 @@ _WAIT = {
     "store": "cp.async.bulk.wait_group.read",
     "copy": "cp.async.wait_group",
 }
-# The high word of a matrix descriptor: the bytes between groups of 8 lines, over 16, and the 128-byte swizzle.
-_DESCRIPTOR_HIGH = 8 * SWIZZLE_BYTES >> 4 | 1 << 30
+_SWIZZLE_MODES = {128: 1, 64: 2}  # Of a matrix descriptor, by the bytes in a line.
 
 
 @lowers("commit")
@@ -46,11 +45,16 @@ def _signal_init(w: Writer, op: Op) -> None:
 
 @lowers("signal_arrive")
 def _signal_arrive(w: Writer, op: Op) -> None:
-    base, mask, *rank = op.args
-    offset, expected = op.attrs["offset"], [str(op.attrs["expect_bytes"])] * bool(op.attrs["expect_bytes"])
+    base, mask, expect_bytes, *rank = op.args
+    offset, expected = op.attrs["offset"], [] if expect_bytes.const == 0 else [w.name(expect_bytes)]
     address = _in_cluster(w, base, offset, rank[0]) if rank else f"[{w.shared(base, offset)}]"
     opcode = f"mbarrier.arrive{'.expect_tx' * len(expected)}.shared::{'cluster' if rank else 'cta'}.b64"
     w.emit(opcode, "_", address, *expected, guard=w.guard(mask))
+
+
+@lowers("signal_after_copies")
+def _signal_after_copies(w: Writer, op: Op) -> None:
+    w.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", f"[{w.shared(op.args[0], op.attrs['offset'])}]")
 
 
 @lowers("signal_wait")
@@ -140,21 +144,24 @@ def _begin_multiplies(w: Writer, op: Op) -> None:
     w.emit("wgmma.fence.sync.aligned")
 
 
-def _matrix_descriptor(w: Writer, base: Value, offset: int, k_major: bool, box_bytes: int) -> str:
+def _matrix_descriptor(w: Writer, base: Value, offset: int, k_major: bool, box_bytes: int, line_bytes: int) -> str:
     address = w.compute("r", "and.b32", w.compute("r", "add.u32", "%shared", w.name(base)), "0x3FFFF")
     leading = 1 if k_major else box_bytes >> 4
     low = w.compute("r", "add.u32", w.compute("r", "shr.u32", address, "4"), str((offset >> 4) + (leading << 16)))
-    return w.compute("d", "mov.b64", vector([low, str(_DESCRIPTOR_HIGH)]))
+    high = 8 * line_bytes >> 4 | _SWIZZLE_MODES[line_bytes] << 30  # The bytes between groups of 8 lines come first.
+    return w.compute("d", "mov.b64", vector([low, hex(high)]))
 
 
 @lowers("multiply_async")
 def _multiply_async(w: Writer, op: Op) -> None:
-    instruction, (acc, *bases), operands = op.attrs["instruction"], op.args, op.attrs["operands"]
+    instruction, acc, bases, operands = op.attrs["instruction"], op.args[0], op.args[1:3], op.attrs["operands"]
     descriptors = [_matrix_descriptor(w, base, *operand) for base, operand in zip(bases, operands, strict=True)]
     signs = ["1", "1"] if instruction.a_type.kind == "float" else []
-    transposes = [str(int(not k_major)) for _, k_major, _ in operands] if instruction.a_type.bits == 16 else []
+    transposes = [str(int(not k_major)) for _, k_major, *_ in operands] if instruction.a_type.bits == 16 else []
     keep = str(int(not op.attrs["overwrite"]))
-    w.emit(instruction.mnemonic, vector(w.registers(acc)), *descriptors, keep, *signs, *transposes)
+    sparsity = [w.word_registers(op.args[5])[0], str(op.attrs["index_set"])] if instruction.indices else []
+    results = vector(w.registers(acc)[: instruction.d.registers])
+    w.emit(instruction.mnemonic, results, *descriptors, *sparsity, keep, *signs, *transposes)
 
 
 @lowers("set_registers")

@@ -10,8 +10,9 @@ from gemmsmith.ir.asynchronous import SWIZZLE_BYTES
 from gemmsmith.ir.core import Op, Value
 from gemmsmith.ir.interpreter.arithmetic import accumulated, decoded, positions
 from gemmsmith.ir.interpreter.memory import global_places
-from gemmsmith.ir.interpreter.state import GRANULE, Blocking, Descriptor, SignalState, Wave, runs
-from gemmsmith.problem.dtypes import Array, DType
+from gemmsmith.ir.interpreter.state import GRANULE, NO_SIGNAL, Blocking, Descriptor, SignalState, Wave, runs
+from gemmsmith.problem.dtypes import Array
+from gemmsmith.targets import Layout
 
 
 @runs("commit")
@@ -46,10 +47,18 @@ def _signal_init(w: Wave, op: Op) -> None:
 
 @runs("signal_arrive")
 def _signal_arrive(w: Wave, op: Op) -> None:
-    base, mask, *rank = op.args
+    base, mask, expect_bytes, *rank = op.args
     for lane in np.flatnonzero(w.enabled(w[mask])):
         group = w.group.cluster[w.per_lane(rank[0])[lane]] if rank else w.group
-        group.signal(int(w.per_lane(base)[lane]) + op.attrs["offset"]).count(1, op.attrs["expect_bytes"])
+        group.signal(int(w.per_lane(base)[lane]) + op.attrs["offset"]).count(1, w.number(expect_bytes))
+
+
+@runs("signal_after_copies")
+def _signal_after_copies(w: Wave, op: Op) -> None:
+    address = w.number(op.args[0]) + op.attrs["offset"]
+    for land in w.started.pop("copy", []):
+        land(address)
+    w.group.signal(address).count(int(w.enabled().sum()))
 
 
 @runs("signal_wait")
@@ -123,40 +132,60 @@ def _copy_to_shared(w: Wave, op: Op) -> None:
     data[lanes] = w.memory.read(addresses, size, w.group.number)
     data = data[w.enabled()]
     w.group.write(places, np.full_like(data, 0xFF))
-    w.started["copy"].append(lambda: w.group.write(places, data))
+
+    def land(signal: int = NO_SIGNAL) -> None:
+        if signal != NO_SIGNAL:
+            w.group.signal(signal).count(bytes_due=data.size)
+        w.group.write(places, data, signal)
+
+    w.started["copy"].append(land)
 
 
 @functools.lru_cache(maxsize=1024)
 def _matrix_places(
-    start: int, k_major: bool, box_bytes: int, rows: range, depth: int, size: int
+    start: int, k_major: bool, box_bytes: int, line_bytes: int, rows: range, depth: int, size: int
 ) -> tuple[Array, Array]:
     """The bytes of each row of an operand, and the granules that hold them."""
     row, k = np.array(rows)[:, None], np.arange(depth)
     if k_major:
-        offsets = row * SWIZZLE_BYTES + k * size
+        offsets = row * line_bytes + k * size
     else:
-        offsets = row * size // SWIZZLE_BYTES * box_bytes + k * SWIZZLE_BYTES + row * size % SWIZZLE_BYTES
-    places = (_swizzled(start + offsets, SWIZZLE_BYTES)[..., None] + np.arange(size)).reshape(len(rows), -1)
+        offsets = row * size // line_bytes * box_bytes + k * line_bytes + row * size % line_bytes
+    places = (_swizzled(start + offsets, line_bytes)[..., None] + np.arange(size)).reshape(len(rows), -1)
     return places, np.unique(places // GRANULE)
 
 
-def _shared_matrix(w: Wave, start: int, k_major: bool, box_bytes: int, rows: range, depth: int, dtype: DType) -> Array:
-    return decoded(_hold(w, "multiply", *_matrix_places(start, k_major, box_bytes, rows, depth, dtype.bytes)), dtype)
+def _factor(w: Wave, op: Op, which: int, rows: range, depth: int) -> Array:
+    """Rows that were not copied may hold anything, so they count as NaN."""
+    instruction, (offset, *lines) = op.attrs["instruction"], op.attrs["operands"][which]
+    dtype, factor = instruction.b_type if which else instruction.a_type, np.full((len(rows), depth), np.nan)
+    if filled := range(rows.start, min(rows.stop, w.number(op.args[3 + which]))):
+        places = _matrix_places(w.number(op.args[1 + which]) + offset, *lines, filled, depth, dtype.bytes)
+        factor[: len(filled)] = decoded(_hold(w, "multiply", *places), dtype)
+    return factor
+
+
+def _expanded(w: Wave, op: Op, layout: Layout, kept: Array) -> Array:
+    """This wave's rows of a sparse factor, with its zeros."""
+    sets = Layout(thread=layout.thread).renamed({"": "set"}).origin("set", np.arange(w.lanes))
+    lanes = np.broadcast_to(sets == op.attrs["index_set"], w.lanes)
+    rows, depths = (each[lanes] for each in positions(layout, "mk", 0, w.lanes))
+    places = w.bytes(op.args[5]).view(np.uint32)[lanes] >> 2 * np.arange(layout.registers, dtype=np.uint32) & 3
+    dense = np.zeros((len(kept), 2 * kept.shape[1]))
+    np.add.at(dense, (rows, depths // 2 * 4 + places), kept[rows, depths])
+    return dense
 
 
 @runs("multiply_async")
 def _multiply_async(w: Wave, op: Op) -> None:
     instruction, acc = op.attrs["instruction"], op.results[0]
     rows, columns = positions(instruction.d, "mn", w.index * w.lanes % instruction.d.threads, w.lanes)
-    ranges = range(rows.min(), rows.max() + 1), range(instruction.n)
-    a, b = (
-        _shared_matrix(w, w.number(base) + offset, k_major, box_bytes, which, instruction.k, dtype)
-        for base, (offset, k_major, box_bytes), which, dtype in zip(
-            op.args[1:], op.attrs["operands"], ranges, (instruction.a_type, instruction.b_type), strict=True
-        )
-    )
+    a = _factor(w, op, 0, range(rows.min(), rows.max() + 1), instruction.k // (2 if instruction.indices else 1))
+    a = _expanded(w, op, instruction.indices, a) if instruction.indices else a
+    b = _factor(w, op, 1, range(instruction.n), instruction.k)
     in_flight = w.busy.pop(acc, 0)
     before = w.bytes(acc) * np.uint8(not op.attrs["overwrite"])
-    w.set_bytes(acc, slice(None), accumulated(instruction, before, (a @ b.T)[rows - rows.min(), columns]))
+    after = accumulated(instruction, before, (a @ b.T)[rows - rows.min(), columns])
+    w.set_bytes(acc, slice(None), np.hstack([after, before[:, after.shape[1] :]]))
     w.busy[acc] = in_flight + 1
     w.started["multiply"].append(lambda: w.busy.update({acc: w.busy[acc] - 1}))

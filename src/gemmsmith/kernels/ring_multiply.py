@@ -1,0 +1,151 @@
+"""A consumer's multiplies for one piece of work.
+
+Plain operands keep one stage's multiplies running while the next stage's start. Multiplies that take
+positions from registers, or whose product is added up outside the instruction, are waited for a stage at a
+time, and the other workers fill the gaps.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gemmsmith import ir
+from gemmsmith.ir import Accumulator, SharedMatrix, Value, Var
+from gemmsmith.ir.asynchronous import SharedProduct
+from gemmsmith.kernels.ring import Cursor, StageRing
+from gemmsmith.kernels.ring_extras import read_indices, read_scales
+from gemmsmith.kernels.work import Piece
+from gemmsmith.solution import RingGeometry
+from gemmsmith.solution.tiling import AXIS_OF
+from gemmsmith.targets import MatrixInstruction
+
+WIDTH_STEP = 32  # Between the instructions that serve the end of a group.
+
+
+def multiply_piece(
+    ring: StageRing, cursor: Cursor, piece: Piece, acc: Accumulator, pass_turn: Callable[[], None]
+) -> None:
+    """Every group ends in a ragged tile, so there a worker has a loop for each number of rows that it may find."""
+    g = ring.g
+    rows = piece.limit("m") - _worker_origin(g, "m")
+
+    def choose(parts: Sequence[tuple[int, MatrixInstruction, list[int]]]) -> None:
+        if not parts:
+            for _ in ir.counted(piece.chunks):
+                ring.full(cursor.stage).wait(cursor.phase)
+                ring.release(cursor.stage)
+                cursor.advance()
+            return pass_turn()
+        fewest, instruction, tiles = parts[0]
+        # ptxas serialises multiplies that a path might leave running, so each loop's last wait lies in its branch.
+        with ir.when((piece.chunks > 0) & (rows > fewest if g.kind.ragged_axis else True)):
+            loop = _Loop(ring, cursor, piece, acc, instruction, tiles)
+            (loop.stage_by_stage if g.promotes or g.kind.sparse else loop.overlapped)(pass_turn)
+        with ir.otherwise():
+            choose(parts[1:]) if g.kind.ragged_axis else pass_turn()
+        return None
+
+    choose(list(_parts_of_tile(g)))
+
+
+def _parts_of_tile(g: RingGeometry) -> Iterator[tuple[int, MatrixInstruction, list[int]]]:
+    """Largest first: the rows that it must exceed, its instruction, and the instruction tiles that it multiplies."""
+    starts = g.accumulator.offsets("m")[:: g.instruction.d.registers]
+    if g.solution.swap and g.repeats("m") == 1 and g.instruction.n % WIDTH_STEP == 0:
+        for width in range(g.instruction.n, 0, -WIDTH_STEP):
+            yield width - WIDTH_STEP, g.narrowed(width), list(range(len(starts)))
+    else:
+        for last in sorted(set(starts), reverse=True):
+            yield last, g.instruction, [tile for tile, start in enumerate(starts) if start <= last]
+
+
+def _worker_origin(g: RingGeometry, axis: str) -> Value:
+    threads = g.instruction.d.threads
+    first_thread = ir.wave_id() * g.target.lanes % g.tile_threads // threads * threads
+    return ir.as_value(g.accumulator.origin(axis, first_thread) if g.solution.of("workers", axis) > 1 else 0)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    ring: StageRing
+    cursor: Cursor
+    piece: Piece
+    acc: Accumulator
+    instruction: MatrixInstruction
+    tiles: list[int]
+
+    def overlapped(self, pass_turn: Callable[[], None]) -> None:
+        ring, cursor = self.ring, self.cursor
+        running, running_stage, chunk = ir.token_variable(), ir.variable(0), ir.variable(0)
+        with ir.loop(hot=True):
+            ring.full(cursor.stage).wait(cursor.phase)
+            started = self._start_stage()
+            ir.wait(running)
+            ring.release(running_stage, when=chunk > 0)
+            running.set(started)
+            running_stage.set(cursor.stage)
+            cursor.advance()
+            chunk.set(chunk + 1)
+            ir.break_if(chunk >= self.piece.chunks)
+        pass_turn()
+        ir.wait(running)
+        ring.release(running_stage)
+
+    def stage_by_stage(self, pass_turn: Callable[[], None]) -> None:
+        ring, cursor = self.ring, self.cursor
+        partial = ir.variable(ir.constant(0, ir.words(self.acc.per_tile)), uniform=False)
+        for _ in ir.counted(self.piece.chunks, hot=True):
+            ring.full(cursor.stage).wait(cursor.phase)
+            if ring.g.promotes:
+                self._promote_stage(partial)
+            else:
+                ir.wait(self._start_stage())
+                ring.release(cursor.stage)
+            cursor.advance()
+        pass_turn()
+
+    def _start_stage(self) -> Value:
+        depths = range(0, self.ring.g.solution.tile_k, self.instruction.k)
+        products = [self._product(tile, k, self.acc.tiles[tile][0]) for k in depths for tile in self.tiles]
+        return ir.multiply_async(self.instruction, products)
+
+    def _promote_stage(self, partial: Var) -> None:
+        """Each run of K is multiplied into `partial`, and then scaled and added in full precision."""
+        g, acc, stage = self.ring.g, self.acc, self.cursor.stage
+        runs = [(depth, tile) for depth in range(0, g.solution.tile_k, g.run_depth) for tile in self.tiles]
+        for depth, tile in runs:
+            products = [self._product(tile, k, partial) for k in range(depth, depth + g.run_depth, self.instruction.k)]
+            running = ir.multiply_async(self.instruction, products, overwrite=True)
+            registers = range(tile * acc.per_tile, tile * acc.per_tile + self.instruction.d.registers)
+            scales = read_scales(self.ring, self.piece, stage, depth, registers)
+            ir.wait(running)
+            if (depth, tile) == runs[-1]:
+                self.ring.release(stage)
+            for slot, (register, factors) in enumerate(zip(registers, scales, strict=True)):
+                term, total = ir.extract(partial, slot, ir.F32), acc.get(register)[0]
+                scale = factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
+                acc.set(register, (total + term if scale is None else ir.fma(term, scale, total),))
+
+    def _product(self, tile: int, k: int, into: Var) -> SharedProduct:
+        g = self.ring.g
+        first, second = (self._matrix(side, tile, k) for side in ("ba" if g.solution.swap else "ab"))
+        if not self.instruction.indices:
+            return SharedProduct(into, first, second)
+        index_set = k // self.instruction.k % g.index_sets
+        row, depth = self._row(g.kind.sparse, tile), k - index_set * self.instruction.k
+        indices = read_indices(self.ring, self.instruction.indices, self.cursor.stage, row, depth)
+        return SharedProduct(into, first, second, indices, index_set)
+
+    def _row(self, side: str, tile: int) -> Value:
+        g, axis = self.ring.g, AXIS_OF[side]
+        return _worker_origin(g, axis) + g.accumulator.offsets(axis)[tile * g.instruction.d.registers]
+
+    def _matrix(self, side: str, tile: int, k: int) -> SharedMatrix:
+        g, boxes, row = self.ring.g, self.ring.g.boxes(side), self._row(side, tile)
+        k_major, stored = boxes.axes[1] == "k", g.stored(side, k)
+        if k_major:
+            column, within = divmod(stored, boxes.line_length)
+            offset = row * boxes.line_bytes + column * boxes.box_bytes + within * g.kind.tensors[side].dtype.bytes
+        else:
+            offset = row * (boxes.box_bytes // boxes.line_length) + stored * boxes.line_bytes
+        offset, filled = self.ring.offset(self.cursor.stage, side) + offset, self.piece.limit(AXIS_OF[side]) - row
+        return SharedMatrix(self.ring.buffer, offset, k_major, boxes.box_bytes, boxes.line_bytes, filled)

@@ -1,0 +1,53 @@
+"""What a stage of the copy-engine loop holds besides A and B: block scales and sparse metadata.
+
+They are a few bytes of each row, and a group may start anywhere in them, so the copy engine cannot fetch
+them. A wave does, in vectors. A 128 x 128 tile of A with 1x128 scales brings one line of 128 floats.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gemmsmith.arithmetic import ceil_div, round_up
+from gemmsmith.problem import ProblemType, Tensor
+from gemmsmith.problem.encoding import METADATA_DEPTH
+from gemmsmith.problem.tensor import MAX_ALIGN
+from gemmsmith.solution.parameters import Solution
+from gemmsmith.solution.tiling import AXIS_OF
+
+
+@dataclass(frozen=True)
+class Extra:
+    """One tensor's entries for a tile and a chunk. They lie densely, in the tensor's own order."""
+
+    tensor: Tensor
+    blocks: dict[str, int]  # The elements of the operand that one entry covers.
+    extents: dict[str, int]
+    width: int  # Entries in one copy.
+    offset: int
+    size: int
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.width * self.tensor.dtype.bytes
+
+    def stride(self, axis: str) -> int:
+        return self.tensor.dtype.bytes * (1 if axis == self.tensor.fastest else self.extents[self.tensor.fastest])
+
+
+def extras_of(kind: ProblemType, solution: Solution, lanes: int) -> dict[str, Extra]:
+    covered = {f"{side}_scales": (found.rows, found.depth) for side in "ab" if (found := kind.scales(side))}
+    covered |= {"metadata": (1, METADATA_DEPTH)} if kind.sparse else {}
+    extras, offset = {}, 0
+    for name, (rows, depth) in covered.items():
+        tensor, blocks = kind.tensors[name], {AXIS_OF[kind.operand_of(name)]: rows, "k": depth}
+        # A tile may start inside a block, and then reaches into one more.
+        extents = {
+            axis: ceil_div(solution.tile(axis) + block - math.gcd(solution.tile(axis), block), block)
+            for axis, block in blocks.items()
+        }
+        step, leftover = divmod(solution.tile(tensor.fastest), blocks[tensor.fastest])
+        width = 1 if leftover else math.gcd(step, tensor.aligned_elements, tensor.whole_elements)
+        size = round_up(round_up(math.prod(extents.values()), width * lanes) * tensor.dtype.bytes, MAX_ALIGN)
+        extras[name] = Extra(tensor, blocks, extents, width, offset, size)
+        offset += size
+    return extras
