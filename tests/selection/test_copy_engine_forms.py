@@ -41,3 +41,24 @@ def test_workers_past_the_end_of_a_group_still_release_their_stages(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_three_warpgroups_share_a_tile(device):
     assert checked(dense_problem(200, 96, 72, BF16), device, tile_m=192, tile_n=96, workers_m=3).consumer_waves == 12
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("m", [9, 72, 130, 200])
+def test_lines_past_an_edge_are_not_fetched_by_any_sharer(device, m):
+    problem = dense_problem(m, 88, 136, BF16)
+    checked(problem, device, tile_m=128, tile_n=64, cluster_m=2, cluster_n=2, ping_pong=False, stages=2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"tile_m": 256, "tile_n": 64, "workers_m": 2, "ping_pong": False, "cluster_n": 2},
+        {"tile_m": 128, "tile_n": 64, "ping_pong": True, "cluster_m": 2, "grid": 2},
+        {"tile_m": 128, "tile_n": 64, "swap": True, "cluster_n": 2, "store": "remap"},
+    ],
+    ids=["rows", "ping-pong", "columns"],
+)
+def test_the_end_of_a_group_is_multiplied_by_a_part_of_the_tile(device, form):
+    checked(dense_problem(600, 72, 72, BF16, batch=7, batching="ragged_m"), device, **form)

@@ -1,5 +1,7 @@
 """A model of a solution's running time, small enough to read. The copy-engine loop's part is in `ring_cost`."""
 
+import math
+
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem import Problem
 from gemmsmith.selection import ring_cost
@@ -26,10 +28,8 @@ def resident_groups(g: Geometry, chip: Chip) -> int:
 
 
 def tensor_bytes(problem: Problem, name: str) -> int:
-    tensor, size = problem.type.tensors[name], problem.batches_of(name)
-    for axis in tensor.axes:
-        size *= problem.sizes[axis]
-    return size * tensor.dtype.bytes
+    tensor, sizes = problem.type.tensors[name], problem.stored_sizes(name)
+    return math.prod(sizes[axis] for axis in (*tensor.axes, "batch")) * tensor.dtype.bytes
 
 
 def dram_microseconds(problem: Problem, chip: Chip) -> float:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.selection.menu import Family, Fields, Menu, either
-from gemmsmith.solution.ring import LINE_BYTES
-from gemmsmith.solution.tiling import instructions_for
-from gemmsmith.targets import Target
+from gemmsmith.solution.ring import LINE_BYTES, ring_instructions
+from gemmsmith.targets import MatrixInstruction, Target
 
 
 class Form(NamedTuple):
@@ -74,11 +73,11 @@ def _every_form() -> Iterator[Form]:
 
 
 def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool) -> Menu:
-    available = instructions_for(kind.factor_types, kind.acc_type, target, reads_shared=True)
+    available = ring_instructions(kind, target)
     if not available and fixed.get("loop") != "copy_engine":
         return
-    depth = available[0].k if available else 16
-    usual = (*_USUAL, *(_PROMOTED if available and available[0].short_accumulator else ()))
+    instruction = (available or target.instructions)[0]
+    usual = (*_USUAL, *(_PROMOTED if instruction.short_accumulator else ()))
     if kind.ragged_axis:  # Measured: two workers on one tile of 128 rows lose a tenth to ping-pong on uneven groups.
         usual = tuple(form for form in usual if (form.rows, form.workers) != (128, 2) or form in _PROMOTED)
     shaped = any(name.startswith(("tile", "workers", "cluster", "instruction", "ping", "swap")) for name in fixed)
@@ -87,14 +86,18 @@ def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:
             continue
-        for swap in either(fixed, "swap", (True, False) if form.skinny else (kind.d.fastest == "m",)):
-            yield _variations(kind, fixed, form, swap, depth)
+        swaps = (kind.sparse == "b",) if kind.sparse else (True, False) if form.skinny else (kind.d.fastest == "m",)
+        for swap in either(fixed, "swap", swaps):
+            yield _variations(kind, fixed, form, swap, instruction)
 
 
-def _variations(kind: ProblemType, fixed: Mapping[str, Any], form: Form, swap: bool, depth: int) -> Family:
+def _variations(
+    kind: ProblemType, fixed: Mapping[str, Any], form: Form, swap: bool, instruction: MatrixInstruction
+) -> Family:
     first, second = "nm" if swap else "mn"
     columns = fixed.get(f"tile_{second}", form.columns) // fixed.get(f"workers_{second}", 1)
-    line = LINE_BYTES * depth // 32
+    depth, bits = instruction.k, instruction.a_type.bits
+    line = LINE_BYTES * 8 // bits
     shape: Fields = {
         "loop": "copy_engine",
         "swap": swap,
@@ -114,9 +117,9 @@ def _variations(kind: ProblemType, fixed: Mapping[str, Any], form: Form, swap: b
     }
     for side in "ab":
         tensor, factor = kind.tensors[side], kind.factor_types[side == "b"]
-        converts = tensor.dtype is not stored_as(factor) or tensor.dtype.bits * depth != 256
+        converts = tensor.dtype is not stored_as(factor) or tensor.dtype.bits != bits
         unaligned = tensor.align < 16 or tensor.strided or tensor.backwards
-        if unaligned or converts or (tensor.fastest != "k" and depth != 16):
+        if unaligned or converts or (tensor.fastest != "k" and bits != 16):
             shape |= {f"pack_{side}": True}
     if form.skinny:  # The long operand is read once.
         shape["evict_first"] = "b" if swap else "a"
