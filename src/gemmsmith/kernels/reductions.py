@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from gemmsmith import ir
 from gemmsmith.ir import I32, I64, Accumulator, Fragment, Number, Pointer, SharedBuffer, Signal, Value
-from gemmsmith.kernels.access import MAX_VECTOR_BYTES, numbers_in, packed
+from gemmsmith.kernels.access import numbers_in, packed
 from gemmsmith.kernels.work import Piece, cluster_position
 from gemmsmith.solution.schedule import COUNTER_BYTES, slot_bytes
 from gemmsmith.solution.tiling import Tiling
+from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.layout import coordinate
 
 LOADS_IN_FLIGHT = 8
@@ -19,7 +20,7 @@ def added(a: Number, b: Number) -> Number:
 
 
 def _in_vectors(g: Tiling, registers: int) -> list[range]:
-    width = math.gcd(registers, MAX_VECTOR_BYTES // g.partial_type.bytes)
+    width = math.gcd(registers, MAX_ACCESS_BYTES // g.partial_type.bytes)
     return [range(start, start + width) for start in range(0, registers, width)]
 
 
@@ -47,7 +48,7 @@ def exchange_in_group(
     team, member = thread // g.team_threads, thread % g.team_threads
     share, fragment = _share_of(g, thread, team)
     shares = teams if g.share else 1
-    width = math.gcd(g.result.registers, MAX_VECTOR_BYTES // g.partial_type.bytes)
+    width = math.gcd(g.result.registers, MAX_ACCESS_BYTES // g.partial_type.bytes)
     while width > 1 and shares * g.tile_threads * width * g.partial_type.bytes > limit_bytes:
         width //= 2
     vectors = [range(start, start + width) for start in range(0, g.result.registers, width)]

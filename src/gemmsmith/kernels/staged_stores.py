@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from gemmsmith import ir
 from gemmsmith.errors import Unsupported
 from gemmsmith.ir import Fragment, Number, Operand, SharedBuffer, Value
-from gemmsmith.kernels.access import MAX_VECTOR_BYTES, numbers_in, packed
+from gemmsmith.kernels.access import numbers_in, packed
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.problem import Tensor
 from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.ring import LINE_BYTES, REMAP_BYTES, STORE_BUFFERS, STORE_ROWS
-from gemmsmith.targets import Digit, Layout
+from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout
 from gemmsmith.targets.layout import Digits, coordinate, count, divide
 
 REMAP_WORDS = 16
@@ -118,10 +118,10 @@ def remapped(fragment: Fragment, thread: Value, d: Tensor, width: int, buffer: S
     start, lane = ir.wave_id() * remap_bytes(lanes), thread % lanes
 
     def offset(position: Operand) -> Operand:
-        return position * dtype.bytes + position // line * MAX_VECTOR_BYTES
+        return position * dtype.bytes + position // line * MAX_ACCESS_BYTES
 
     def exchange(part: int) -> list[Number]:
-        widest = MAX_VECTOR_BYTES // dtype.bytes
+        widest = MAX_ACCESS_BYTES // dtype.bytes
         sources = _registers_of(layout, inner, outer, part)
         vectors = before.vectors("p", math.gcd(before.run("p"), widest))
         ir.wave_barrier()

@@ -12,6 +12,7 @@ from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.selection.cooperative_menu import cooperative_menu
 from gemmsmith.selection.cost import estimate_microseconds, resident_groups
 from gemmsmith.selection.menu import Family, Fields
+from gemmsmith.selection.mover_menu import mover_menu
 from gemmsmith.selection.ring_menu import ring_menu
 from gemmsmith.selection.tile_order import best_mapping
 from gemmsmith.solution import CooperativeGeometry, Geometry, Solution, geometry
@@ -55,7 +56,7 @@ def ranked(
 def _buildable(kind: ProblemType, target: Target, items: tuple[tuple[str, Any], ...], broad: bool) -> list[Geometry]:
     """One geometry for each family of the menus. If there is none, the commonest refusal is raised."""
     fixed, found, refusals = dict(items), dict[Solution, Geometry](), Counter[str]()
-    menus = {"copy_engine": ring_menu, "cooperative": cooperative_menu}
+    menus = {"copy_engine": mover_menu if target.copy_engine == "tdm" else ring_menu, "cooperative": cooperative_menu}
     loops = (
         [fixed["loop"]] if "loop" in fixed else [loop for loop in menus if target.copy_engine or loop == "cooperative"]
     )
