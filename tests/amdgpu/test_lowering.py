@@ -24,7 +24,7 @@ from gemmsmith.targets import target_named
 
 THREADS = 64
 LANES = np.arange(THREADS)
-families = pytest.mark.parametrize("name", ["gfx900", "gfx908", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+families = pytest.mark.parametrize("name", ["gfx900", "gfx908", "gfx942", "gfx1030", "gfx1100", "gfx1201", "gfx1250"])
 
 
 def run(name, body, *, groups=1, preload=False, change=lambda program: program, **arguments):
@@ -214,3 +214,22 @@ def test_a_factor_of_two_reads_is_not_copied_together(tile_k):
     assert "v_wmma" in loop
     assert "v_mov" not in loop
     assert not check(prepared, sample_call(problem))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "fixed"),
+    [
+        (BF16, "rcr", {"instruction": (16, 16, 16, 1), "tile_m": 96, "tile_n": 64, "swap": True, "vector_width_n": 2}),
+        (BF16, "rcc", {"instruction": (32, 32, 8, 1), "tile_m": 64, "tile_n": 96, "buffer_store": False}),
+        (F32, "rcc", {"instruction": (16, 16, 4, 1), "tile_m": 80, "tile_n": 80}),
+    ],
+)
+def test_a_large_tile_on_the_edge_is_stored_by_a_loop(dtype, layout, fixed):
+    axes = "mn" if layout == "rcr" else "nm"
+    epilogue = Epilogue(alpha=True, c=Tensor(dtype, axes), bias=Tensor(F32, "n"), amax=Tensor(F32, ""))
+    problem = dense_problem(115, 147, 16, dtype, layout=layout, epilogue=epilogue)
+    fixed = {**fixed, "tile_k": 16, "workers_m": 1, "workers_n": 1}
+    prepared = prepare(problem, open_device("gfx942", "emulator"), fixed=fixed)
+    assert not check(prepared, sample_call(problem))
+    edge = prepared.kernels[MAIN].compile().source.split("on the edge")[1]
+    assert 0 < len(re.findall("(buffer|global)_store", edge)) <= 32 < fixed["tile_m"] * fixed["tile_n"] // 64

@@ -1,13 +1,15 @@
 """A matrix spread over the registers of a work-group."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from gemmsmith.ir.control import counted, when
 from gemmsmith.ir.core import Operand, Value, Var, words
-from gemmsmith.ir.fold import constant, extract, variable
+from gemmsmith.ir.fold import constant, extract, snapshot, variable
 from gemmsmith.ir.packing import pack, register_type, unpack
 from gemmsmith.problem.dtypes import F16, DType
 from gemmsmith.targets import Layout
+from gemmsmith.targets.layout import coordinate, count, divide
 
 Number = tuple[Value, ...]  # One value, or the two parts of a complex number.
 
@@ -20,6 +22,32 @@ class Fragment:
     dtype: DType
     origin: dict[str, Operand]  # Of this thread, along m and n.
     element: Callable[[int], Number]
+
+    def in_slices(self, most: int, fastest: str) -> Iterator[tuple["Fragment", dict[str, Operand]]]:
+        """A run-time loop over equal slices of at most `most` registers, which keep their runs along `fastest`.
+
+        Registers cannot be indexed, so each pass branches to its own moves. It also gives how far the slice lies
+        from the first one.
+        """
+        layout = self.layout
+        digits = sorted(layout.register, key=lambda digit: (digit.axis != fastest, digit.step))
+        within, across = next(filter(None, (divide(digits, size) for size in range(most, 0, -1))))
+        points = zip(layout.offsets("m"), layout.offsets("n"), strict=True)
+        register_at, part = {point: index for index, point in enumerate(points)}, replace(layout, register=within)
+        types = [value.type for value in self.element(0)]
+        for turn in counted(count(across)):
+            held = [[variable(type) for type in types] for _ in range(part.registers)]
+            for choice in range(count(across)):
+                first_m, first_n = (coordinate(across, choice, axis) for axis in "mn")
+                with when(turn.eq(choice)):
+                    for variables, m, n in zip(held, part.offsets("m"), part.offsets("n"), strict=True):
+                        for var, value in zip(
+                            variables, self.element(register_at[first_m + m, first_n + n]), strict=True
+                        ):
+                            var.set(value)
+            shift = {axis: coordinate(across, turn, axis) for axis in "mn"}
+            origin = {axis: self.origin[axis] + shift[axis] for axis in "mn"}
+            yield Fragment(part, self.dtype, origin, [tuple(map(snapshot, each)) for each in held].__getitem__), shift
 
 
 class Accumulator:

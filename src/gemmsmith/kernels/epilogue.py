@@ -20,6 +20,7 @@ from gemmsmith.kernels.reductions import add_atomically
 from gemmsmith.problem import DType, Epilogue, ProblemType, Tensor
 
 BATCH_WORDS = 32
+LEAST_LOOPED_REGISTERS = 64
 UNREDUCED = "unreduced"  # The workspace matrix from which a later kernel sums the bias gradient.
 
 
@@ -94,11 +95,15 @@ class TileEpilogue:
 
     def _width(self, name: str, fragment: Fragment, *, interior: bool) -> int:
         tensor = self._tensor(name)
+        interior = interior and not self.product.kind.contraction  # Its fastest index ends inside a tile too.
         width = (interior_width if interior else safe_width)(tensor, fragment.layout)
         return 1 if self.atomic and name == "d" else math.gcd(width, self.store_width if len(tensor.axes) == 2 else 0)
 
-    def apply(self, fragment: Fragment, tile: Mapping[str, int]) -> None:
-        """Through direct stores. A tile inside the edges gets its own code, if its vectors can be longer."""
+    def apply(self, fragment: Fragment, tile: Mapping[str, int], *, loops_on_edge: bool = False) -> None:
+        """Through direct stores. A tile inside the edges gets its own code, if its vectors can be longer.
+
+        The code for the other tiles is then by far the longest of the kernel, unless it `loops_on_edge`.
+        """
         if self._width("d", fragment, interior=True) == self._width("d", fragment, interior=not self.limit):
             return self.apply_with(fragment, {})
         with ir.when(reduce(and_, (ir.as_value(limit) >= tile[axis] for axis, limit in self.limit.items()))):
@@ -106,8 +111,17 @@ class TileEpilogue:
             replace(self, limit={}).apply_with(fragment, {})
         with ir.otherwise():
             ir.section("store a tile on the edge")
-            self.apply_with(fragment, {})
+            if loops_on_edge and fragment.layout.registers >= LEAST_LOOPED_REGISTERS:
+                self._apply_in_slices(fragment)
+            else:
+                self.apply_with(fragment, {})
         return None
+
+    def _apply_in_slices(self, fragment: Fragment) -> None:
+        most = BATCH_WORDS * 4 // max(4, fragment.dtype.bytes)
+        for part, shift in fragment.in_slices(most, self._tensor("d").fastest):
+            with ir.when(reduce(and_, (ir.as_value(limit) > shift[axis] for axis, limit in self.limit.items()))):
+                self.apply_with(part, {})
 
     def reads(self, name: str) -> Value:
         """C is not read when beta is zero. That is compared as a number, so -0.0 is zero too."""

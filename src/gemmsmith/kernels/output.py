@@ -10,7 +10,7 @@ from gemmsmith.kernels.reductions import exchange_in_group, meet_other_parts
 from gemmsmith.kernels.staged_stores import remap_bytes, remapped
 from gemmsmith.kernels.work import Piece, cluster_position
 from gemmsmith.problem import Epilogue, Tensor
-from gemmsmith.solution import Geometry
+from gemmsmith.solution import CooperativeGeometry, Geometry
 from gemmsmith.solution.requirements import required_scalars
 from gemmsmith.solution.schedule import slot_bytes
 from gemmsmith.solution.tiling import Tiling
@@ -69,7 +69,9 @@ class Output:
         if self.g.solution.store == "remap":
             self._store_remapped(epilogue, fragment)
         else:
-            epilogue.apply(fragment, {axis: self.g.solution.tile(axis) for axis in "mn"})
+            # Sums in accumulator registers must be moved out anyway, so a loop over them adds no move.
+            loops = isinstance(self.g, CooperativeGeometry) and self.g.uses_accumulator_registers and self.g.teams == 1
+            epilogue.apply(fragment, {axis: self.g.solution.tile(axis) for axis in "mn"}, loops_on_edge=loops)
 
     def _tile_epilogue(self, product: Product, corner: dict[str, Operand]) -> TileEpilogue:
         g, solution, epilogue = self.g, self.g.solution, self.g.kind.epilogue

@@ -31,13 +31,17 @@ def _register(ref: Ref, inst: Inst, program: Program) -> str:
     align = min(size, 4 if file == "s" else 2 if program.target.even_tuples else 1)
     _checked("register", first, program.used[file] - size, inst.op, align)
     low = _checked("register", first % BANK_REGISTERS, BANK_REGISTERS - size, inst.op)
-    named, meant = (f"{file}[{at}:{at + size - 1}]" if size > 1 else f"{file}{at}" for at in (low, first))
-    return named if low == first else f"{named} /*{meant}*/"
+    return _span(file, low, size) + (f" /*{_span(file, first, size)}*/" if first != low else "")
 
 
-def _operand(source: Source, inst: Inst, program: Program) -> str:
+def _span(file: str, first: int, size: int) -> str:
+    return f"{file}[{first}:{first + size - 1}]" if size > 1 else f"{file}{first}"
+
+
+def _operand(source: Source, inst: Inst, program: Program, known: dict[Source, str]) -> str:
     if isinstance(source, Ref):
-        return _register(source, inst, program)
+        name = known[source] = _register(source, inst, program)
+        return name
     if isinstance(source, str):
         return source
     if inst.unit is Unit.SCALAR_LOAD:
@@ -48,13 +52,17 @@ def _operand(source: Source, inst: Inst, program: Program) -> str:
     return str(source) if source <= 64 else str(source - 2**32) if source >= 2**32 - 16 else hex(source)
 
 
-def print_instruction(inst: Inst, program: Program) -> str:
+def print_instruction(inst: Inst, program: Program, known: dict[Source, str] | None = None) -> str:
+    """`known` keeps the names of registers that have been checked."""
+    known = {} if known is None else known
     dialect = program.target.dialect
     if inst.unit is Unit.LABEL:
         return f"{inst.op}:"
     if inst.unit is Unit.COMMENT:
         return f"\n    // {_one_line(inst.op)}"
-    operands = ", ".join([_operand(source, inst, program) for source in inst.defs + inst.uses])
+    operands = ", ".join(
+        [known.get(source) or _operand(source, inst, program, known) for source in inst.defs + inst.uses]
+    )
     words = [dialect.names.get(inst.op, inst.op), operands]
     if inst.counts is None and inst.offset is None and not inst.modifiers:
         return f"    {words[0]} {operands}".rstrip()
@@ -150,7 +158,7 @@ def _metadata(program: Program) -> dict[str, object]:
 
 
 def print_assembly(program: Program) -> str:
-    name = program.kernel.signature.name
+    name, known = program.kernel.signature.name, dict[Source, str]()
     lines = [
         *(f"// {_one_line(line)}" for line in program.kernel.header),
         f'.amdgcn_target "{_triple(program)}"',
@@ -162,7 +170,7 @@ def print_assembly(program: Program) -> str:
         f"{name}:",
         *_preload_header(program),
         *(f"    {line}" for line in program.target.dialect.entry),
-        *(print_instruction(inst, program) for inst in program.code if inst.op),
+        *(print_instruction(inst, program, known) for inst in program.code if inst.op),
         ".Lend:",
         f".size {name}, .Lend - {name}",
         *_prefetch_padding(program),

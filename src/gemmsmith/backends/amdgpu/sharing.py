@@ -135,7 +135,8 @@ def _find_homes(block: Block, sharing: Sharing) -> None:
             same_file = value.uniform == var.uniform and isinstance(var, Var) and not var.accumulator
             if value in computed and sharing.uses[value] == 1 and same_file and _can_overwrite(previous, op):
                 sharing.homes[value] = var, op.attrs["word"]
-        if op.name not in _NOT_COMPUTED:
+        is_fetched = op.name == "extract" and isinstance(op.args[0], Var) and op.args[0].accumulator
+        if is_fetched or op.name not in _NOT_COMPUTED:
             computed.update(result for result in op.results if not isinstance(result, Var))
         previous = op
 

@@ -7,6 +7,7 @@ few instructions will need, if that should have arrived by then, so that they ne
 A copy to LDS fills no register, so it is given a spare bit, which moves up one place at each commit.
 """
 
+import math
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate, zip_longest
@@ -69,10 +70,12 @@ class _Block:
                 pending = self._pending()
                 continue
             if touched & pending:
+                # Arithmetic that takes over the register of a load that nothing read will take its neighbours' too.
+                reclaims = inst.unit is Unit.VALU and not inst.reads & pending
                 soon, later = touched, index + 1
                 while later < len(block) and times[later] - times[index] <= LOOK_AHEAD_CYCLES:
-                    soon, later = soon | block[later].reads, later + 1
-                self._wait(self._counts_for(touched, soon, times[index]))
+                    soon, later = soon | (block[later].writes if reclaims else block[later].reads), later + 1
+                self._wait(self._counts_for(touched, soon, math.inf if reclaims else times[index]))
                 pending = self._pending()
             if inst.unit in COUNTED_AS:
                 self._issue(inst, times[index])
@@ -98,7 +101,7 @@ class _Block:
             queue[-1] |= oldest
             issued.pop()
 
-    def _counts_for(self, touched: int, soon: int, now: int) -> dict[str, int]:
+    def _counts_for(self, touched: int, soon: int, now: float) -> dict[str, int]:
         counts = {self.counters["scalar"].name: 0} if self.scalar & touched else {}
         for name, queue in self.queues.items():
             needed = next((age for age, writes in enumerate(queue) if writes & touched), None)
