@@ -18,6 +18,7 @@ from gemmsmith.runtime.host import check, sample_call
 from gemmsmith.selection import ranked
 from gemmsmith.targets import target_named
 
+MAP_NORESERVE = 0x4000  # Linux's. Python names it from 3.13 on.
 GFX1250 = target_named("gfx1250")
 
 
@@ -49,7 +50,7 @@ def test_a_persistent_cluster_loads_the_next_tile_ahead_even_past_the_edge():
 
 def spread(array, axis, stride):
     """A copy with that stride along `axis`, in memory that exists only where it is touched."""
-    pages = mmap.mmap(-1, array.shape[axis] * stride, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_NORESERVE)
+    pages = mmap.mmap(-1, array.shape[axis] * stride, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
     pages.madvise(mmap.MADV_NOHUGEPAGE)
     strides = [stride if each == axis else step for each, step in enumerate(array.strides)]
     far = np.ndarray(array.shape, array.dtype, pages, strides=strides)

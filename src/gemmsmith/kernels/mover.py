@@ -137,8 +137,12 @@ class MovedOperand:
         (slow, fast), rows = tile.axes, tile.axes.replace("k", "")
         number = ir.wave_id() // 2 if g.solution.engine_separate_waves else ir.wave_id()
         chunk_bytes = view.stride("k") * int(g.stored_per_element(self.name, "k") * g.stage_k)
-        row_bytes = view.stride(rows) * int(g.stored_per_element(self.name, rows))
-        corner = view.address + row_bytes * ir.widen(piece.corner[rows]) + chunk_bytes * ir.widen(chunk)
+        times, per = g.stored_per_element(self.name, rows).as_integer_ratio()
+        corner = (
+            view.address
+            + view.stride(rows) * times * ir.widen(piece.corner[rows] // per)
+            + chunk_bytes * ir.widen(chunk)
+        )
         line, units = self._span(piece, chunk, fast, 0, tile.line_length), tile.dtype.bytes // self.unit_bytes
         spans = [_Span(units, units), line] if g.moves_elements(self.name) else [line._replace(units=units)]
         for half in range(self.halves):

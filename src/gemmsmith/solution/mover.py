@@ -14,6 +14,7 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.shared_tile import SharedTile
+from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.mover import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES, UNIT_BYTES
 
@@ -62,23 +63,18 @@ class MovedTile(SharedTile):
 class MoverGeometry(CooperativeGeometry):
     @cached_property
     def moved(self) -> tuple[str, ...]:
-        """Scales and metadata go with their operand, where a stage holds them just as they are stored."""
-        operands = self.solution.engine_operands
-        others = (
-            name for name in self.shared_sides if name not in ("a", "b") and self.kind.operand_of(name) in operands
-        )
-        return (*operands, *filter(self._goes_along, others))
+        operands = (name for name in self.carried if self.kind.operand_of(name) in self.solution.engine_operands)
+        return tuple(name for name in operands if name in AXIS_OF or self._goes_along(name))
 
     def _goes_along(self, name: str) -> bool:
-        tensor, scales = self.kind.tensors[name], self.kind.scales(self.kind.operand_of(name))
-        is_repeated = name != "metadata" and scales is not None and scales.rows > 1
+        """Scales and metadata go with their operand, where a stage holds whole blocks just as they are stored."""
+        is_repeated = self.block_rows(name) > 1 and not self.has_one_row(name)
         is_whole = (self.stored_per_element(name, "k") * self.stage_k).denominator == 1
-        return is_whole and not (is_repeated or tensor.backwards or self.converts(name))
+        return is_whole and not (is_repeated or self.skips_shared(name) or self.kind.tensors[name].backwards)
 
-    def converts(self, name: str) -> bool:
-        factors = dict(zip("ab", self.kind.factor_types, strict=True))
-        stored, shared = self.kind.tensors[name].dtype, self.shared_type(name)
-        return not stored is stored_as(factors.get(name, stored)) is stored_as(shared)
+    def converts(self, side: str) -> bool:
+        factor = self.kind.factor_types["ab".index(side)]
+        return not self.kind.tensors[side].dtype is stored_as(factor) is stored_as(self.shared_type(side))
 
     def stored_per_element(self, name: str, axis: str) -> Fraction:
         return Fraction(self.kind.stored_sizes(name, {axis: _WHOLE_BLOCKS})[axis], _WHOLE_BLOCKS)
@@ -95,8 +91,12 @@ class MoverGeometry(CooperativeGeometry):
     def is_k_major(self, side: str) -> bool:
         if side not in self.moved:
             return super().is_k_major(side)
-        asked: bool | None = self.solution.of("k_major", side) if side in ("a", "b") else None
+        asked: bool | None = self.asked("k_major", side)
         return self.kind.tensors[side].fastest == "k" if asked is None else asked
+
+    def interleave(self, side: str) -> int:
+        scales = self.kind.scales(self.kind.operand_of(side)) if side in self.block_depths else None
+        return scales.interleave if scales else super().interleave(side)
 
     @property
     def movers(self) -> int:
@@ -104,14 +104,14 @@ class MoverGeometry(CooperativeGeometry):
         return self.threads // self.target.lanes // (2 if self.solution.engine_separate_waves else 1)
 
     def halves(self, name: str) -> int:
-        return 2 if self.solution.engine_split and name in ("a", "b") else 1
+        return 2 if self.solution.engine_split and name in AXIS_OF else 1
 
     def slabs(self, name: str, tile: MovedTile) -> int:
         """As many as the waves can share evenly; 0 if not even one can be described."""
         return next((count for count in range(self.movers, 0, -1) if tile.can_be_cut(count * self.halves(name))), 0)
 
     def unchecked_arrangements(self, name: str) -> Iterator[MovedTile]:
-        iterates = name in ("a", "b") and name in self.solution.engine_iterate
+        iterates = name in AXIS_OF and name in self.solution.engine_iterate
         for tile in super().arrangements(name):
             if tile.swizzle == 1:
                 yield MovedTile(**{field.name: getattr(tile, field.name) for field in fields(tile)}, iterates=iterates)

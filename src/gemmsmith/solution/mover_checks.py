@@ -1,7 +1,7 @@
 """Why a solution for the Tensor Data Mover cannot be built. The cooperative loop's checks apply too."""
 
 from gemmsmith.solution.cooperative_checks import cooperative_faults
-from gemmsmith.solution.faults import Faults
+from gemmsmith.solution.faults import Faults, not_a_multiple
 from gemmsmith.solution.mover import MoverGeometry
 from gemmsmith.targets.mover import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES
 
@@ -12,6 +12,7 @@ def mover_faults(g: MoverGeometry) -> Faults:
     yield from _option_faults(g)
     for side in g.solution.engine_operands:
         yield from _operand_faults(g, side)
+    yield from not_a_multiple("tile_k", g.solution.tile_k, g.instruction.k, "the instruction's depth")
     for name in g.moved:
         yield from _padding_faults(g, name)
     yield from cooperative_faults(g)
@@ -33,7 +34,7 @@ def _option_faults(g: MoverGeometry) -> Faults:
         yield f"shared_parts={solution.shared_parts} holds a chunk in registers, which the copy engine skips; drop it"
     if "shared_writes" in solution.disable and "global_reads" not in solution.disable:
         yield "the copy engine's global reads are its shared writes; disable global_reads too"
-    if not solution.buffer_load and operands == "ab" and set(g.moved) == set(g.shared_sides):
+    if not solution.buffer_load and len(g.moved) == len(g.carried):
         yield "buffer_load=False is for loads by threads, and the copy engine's addresses are always whole; drop it"
 
 
@@ -56,9 +57,8 @@ def _operand_faults(g: MoverGeometry, side: str) -> Faults:
 def _padding_faults(g: MoverGeometry, name: str) -> Faults:
     """Where several arrangements were tried, the first says why none will do."""
     tiles = list(g.unchecked_arrangements(name))
-    is_operand = name in ("a", "b")
-    pad_name = f"pad_{name}" if is_operand or name == "metadata" else f"pad_scales_{name[0]}"
-    pad, interval = getattr(g.solution, pad_name), g.solution.of("pad_interval", name) if is_operand else None
+    pad_name = f"pad_scales_{name[0]}" if name in g.block_depths else f"pad_{name}"
+    pad, interval = g.asked("pad", name), g.asked("pad_interval", name)
     if interval is not None and interval < 0:
         yield f"pad_interval_{name}={interval} is negative; use 0 to pad every line"
     if interval and pad is None:  # An interval must not pass just because no pad was chosen to go with it.
@@ -68,11 +68,11 @@ def _padding_faults(g: MoverGeometry, name: str) -> Faults:
     tile = next((tile for tile in tiles if tile.padding), tiles[0])
     if tile.pad and tile.pad not in PAD_BYTES:
         nearest = min(
-            (size for size in PAD_BYTES if size % tile.dtype.bytes == 0), key=lambda size: abs(size - tile.pad)
+            (size for size in PAD_BYTES if 8 * size % tile.dtype.bits == 0), key=lambda size: abs(size - tile.pad)
         )
         yield (
             f"{pad_name}={pad} is {tile.pad} bytes, but a descriptor pads a multiple of 4 up to {PAD_BYTES[-1]}; "
-            f"the nearest is {nearest // tile.dtype.bytes}"
+            f"the nearest is {8 * nearest // tile.dtype.bits}"
         )
     if not tile.padding and tile.iterates:
         yield (
@@ -101,6 +101,6 @@ def _cluster_faults(g: MoverGeometry) -> Faults:
     shape = f"cluster_m={solution.cluster_m} by cluster_n={solution.cluster_n}"
     if solution.cluster > target.max_cluster:
         yield f"{shape} is more than {target.name} allows; use at most {target.max_cluster} work-groups"
-    loaded = [name for name in ("a", "b", *g.shared_sides) if name not in g.moved]
+    loaded = [name for name in g.carried if name not in g.moved]
     if solution.cluster > 1 and loaded:
         yield f"{shape} keeps work-groups in step, so the copy engine must move {loaded[0]} too; use a cluster of 1"
