@@ -85,7 +85,7 @@ def _padding_faults(g: MoverGeometry, name: str) -> Faults:
             f"{PAD_INTERVAL_BYTES[0]} to {PAD_INTERVAL_BYTES[-1]}, which is all that a descriptor encodes; "
             f"use 0, or engine_iterate={name} for several whole lines"
         )
-    if g.halves(name) > 1 and not tile.iterates:
+    if g.halves(name) > 1 and tile.can_be_cut(1):
         yield (
             f"engine_split cannot halve the {tile.lines} lines of {name.upper()} at the start of a pad interval of "
             f"{tile.interval} bytes; drop it"
