@@ -21,6 +21,7 @@ from gemmsmith.ir.mover import Bounded, Descriptor, Dimension, Iteration, move_t
 from gemmsmith.kernels.shared_operand import SharedOperand
 from gemmsmith.kernels.work import Piece, cluster_position
 from gemmsmith.solution.mover import MovedTile, MoverGeometry
+from gemmsmith.targets.mover import GROUP_WORDS
 
 _LARGEST_EXTENT = 2**16 - 1  # Extents are cut to the tile's sizes, which have 16 bits.
 
@@ -41,7 +42,7 @@ class _Span(NamedTuple):
 class _Slab:
     """One descriptor's part of a chunk."""
 
-    steady: list[Value]  # The descriptor's words, with zeros in the fields that change.
+    steady: list[Value]  # The descriptor's words from group 1 on, with zeros in the fields that change.
     count: Operand  # 0 in a wave that has no slab.
     shared_address: Value  # In stage 0.
     address: Value
@@ -120,7 +121,7 @@ class MovedOperand:
             receivers=self._receivers(),
             pad=tile.pad * (tile.padding == "fields"),
             pad_interval=tile.interval,
-        ).words()
+        ).words()[GROUP_WORDS[0] :]
 
     def _span(self, piece: Piece, chunk: Value, axis: str, first: Operand, size: int) -> _Span:
         if not self.g.has_edge(axis):
@@ -200,8 +201,9 @@ class _Walk:
             dimensions=tuple(Dimension(0, Bounded(extent, _LARGEST_EXTENT), 0) for extent in extents),
             iteration=iteration,
         )
-        pairs = zip_longest(self.slab.steady, changing.words(), fillvalue=ir.constant(0))
-        move_tile([steady | word for steady, word in pairs], self.buffer, size, self.cache)
+        words = changing.words()
+        rest = zip_longest(self.slab.steady, words[GROUP_WORDS[0] :], fillvalue=ir.constant(0))
+        move_tile([*words[: GROUP_WORDS[0]], *(steady | word for steady, word in rest)], self.buffer, size, self.cache)
 
     def move(self, stage: Operand, is_open: Value) -> None:
         shared, extents = self.slab.shared_address + stage, [span.extent() for span in self.spans]
