@@ -24,7 +24,7 @@ def placed(dtype, shape, strides, offset=0):
     block = np.full(below + above + 2 * GUARD_BYTES + 512, poison_of(dtype), np.uint8)
     start = GUARD_BYTES + below
     start += (offset - block.ctypes.data - start) % 256
-    return np.ndarray(shape, dtype.numpy, block, start, strides)
+    return np.ndarray(shape, dtype.stored_numpy, block, start, strides)
 
 
 def laid_out(problem, name, *, leading=None, offset=0):

@@ -7,9 +7,11 @@ compiling costs far more than running.
 import math
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from correctness.arrays import placed, poison_outputs, run_guarded
+from correctness.encodings import ENCODED_TYPES, random_encoding
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Activation, Epilogue, Problem, ProblemType, Tensor
@@ -32,6 +34,7 @@ from gemmsmith.problem.dtypes import (
 )  # fmt: skip
 from gemmsmith.problem.reference import Expected, widen
 from gemmsmith.runtime.host import HostCall, matrix_axes, mistakes
+from gemmsmith.runtime.host_encoded import fill_encoded
 from gemmsmith.runtime.prepared import prepare_first, prepare_solution
 from gemmsmith.selection import ranked
 
@@ -134,28 +137,36 @@ def random_epilogue(chance, d, compute):
 
 def random_type(chance, types, *, epilogue=None, batching=None, aligned=None):
     """Returns the type, and the number that each size must be a multiple of."""
-    options = dict(TYPES[types])
+    options = dict((TYPES | ENCODED_TYPES)[types])
     a, b, d = options.pop("a"), options.pop("b"), chance.choice(options.pop("outputs"))
-    kind = ProblemType(
-        a=Tensor(a, chance.pick("mk", "km")),
-        b=Tensor(b, chance.pick("kn", "nk")),
-        d=Tensor(d, chance.pick("mn", "nm")),
-        batching=batching or chance.pick(*["single"] * 3, "strided", "strided", "pointers", "ragged_m", "ragged_k"),
-        **options,
-    )
-    kind = replace(kind, epilogue=epilogue or random_epilogue(chance, kind.d, kind.compute_type))
+    a_axes, b_axes, d_axes = chance.pick("mk", "km"), chance.pick("kn", "nk"), chance.pick("mn", "nm")
+    batchings = [*["single"] * 3, "strided", "strided", "pointers", "ragged_m", *["ragged_k"] * (types in TYPES)]
+    batching = batching or chance.choice(batchings)
+    if types in ENCODED_TYPES:
+        options |= random_encoding(chance, options.pop("scalings", ("", "")), options.get("sparse"), batching)
+        a_axes = "mk" if a.is_sub_byte or aligned or not chance.one_in(3) else a_axes
+        b_axes = "nk" if b.is_sub_byte or aligned or not chance.one_in(3) else b_axes
+    kind = ProblemType(a=Tensor(a, a_axes), b=Tensor(b, b_axes), d=Tensor(d, d_axes), batching=batching, **options)
+    epilogue = epilogue or random_epilogue(chance, kind.d, kind.compute_type)
+    if kind.is_encoded and epilogue.bias_source != "d":
+        epilogue = replace(epilogue, bias_source="d")
+    kind = replace(kind, epilogue=epilogue)
     aligned = chance.one_in(2) if aligned is None else aligned
     multiples = {axis: chance.pick(16, 16, 8, 1) if aligned else chance.pick(1, 1, 2, 4, 16) for axis in "mnk"}
+    if kind.is_encoded:
+        multiples["k"] = chance.pick(128, 64, 32) if aligned else math.lcm(multiples["k"], kind.k_multiple)
 
     def in_memory(name, tensor):
-        tensor = replace(tensor, whole=math.gcd(16, multiples.get(tensor.fastest, 16) * tensor.dtype.bytes))
+        axis = tensor.fastest
+        lengths = [kind.stored_sizes(name, {axis: i * multiples[axis]})[axis] for i in range(1, 260) if axis]
+        tensor = replace(tensor, whole=math.gcd(16, *(length * tensor.dtype.bytes for length in lengths)))
         if aligned:
             return tensor
         backwards = bool(tensor.axes) and chance.one_in(12)
         return replace(
             tensor,
             align=max(tensor.dtype.bytes, chance.pick(1, 1, 4, 8, 16)),
-            strided=bool(tensor.axes) and chance.one_in(10),
+            strided=bool(tensor.axes) and chance.one_in(10) and not tensor.dtype.is_sub_byte,
             far=backwards or chance.one_in(25),
             backwards=backwards,
         )
@@ -171,7 +182,7 @@ def random_parameters(chance, kind, device, split=None):
     )
     fixed = dict(SPLITS[split])
     can_copy = device.target.copy_engine and kind.batching in ("single", "strided", "ragged_m")
-    can_copy = can_copy and kind.acc_type in (F32, I32) and kind.factor_types[0] is not F32
+    can_copy = can_copy and kind.acc_type in (F32, I32) and kind.factor_types[0] is not F32 and not kind.contraction
     fixed["loop"] = "copy_engine" if can_copy and not chance.one_in(4) else "cooperative"
     if "split_k" in fixed:
         fixed["split_contiguous"] = chance.one_in(2)
@@ -182,7 +193,7 @@ def random_parameters(chance, kind, device, split=None):
             "chiplet_group": chance.pick(0, 0, 5),
             "serpentine": chance.one_in(2),
         }
-    if fixed["loop"] == "copy_engine":
+    if fixed["loop"] == "copy_engine" and device.target.copy_engine == "tma":
         if fixed.pop("local_split", 0):
             fixed["cluster_k"] = chance.pick(2, 4)
         if device.is_emulated:
@@ -190,13 +201,18 @@ def random_parameters(chance, kind, device, split=None):
         if chance.one_in(4):
             fixed["store"] = chance.pick("direct", "remap")
         return fixed
+    if fixed["loop"] == "copy_engine":
+        moves = {"engine_operands": chance.pick("a", "b"), "engine_separate_waves": True, "engine_split": True}
+        fixed |= {name: value for name, value in moves.items() if chance.one_in(5)}
+        return fixed | {"tile_m": chance.pick(32, 64), "tile_n": chance.pick(32, 64)}
     sides = (32, 32, 64) if device.is_emulated else (16, 32, 64, 64, 128)
     fixed |= {"tile_m": chance.choice(sides), "tile_n": chance.choice(sides)}
     if "local_split" in fixed:
         fixed["local_split"] = chance.pick(2, 4)
     elif chance.one_in(8):
         fixed["local_split"] = 2
-    if device.is_emulated or kind.factor_types[0].bits == 8 or not chance.one_in(3):  # Deep tiles compile slowly.
+    is_shallow = device.is_emulated or kind.factor_types[0].bits == 8 or not chance.one_in(3)
+    if is_shallow and not kind.is_encoded:  # Deep tiles compile slowly.
         fixed["tile_k"] = max(64 // kind.factor_types[0].bytes * fixed.get("local_split", chance.pick(1, 2)), 8)
     if "stream_k" not in fixed:
         fixed["persistent"] = chance.one_in(3)
@@ -219,13 +235,14 @@ def random_parameters(chance, kind, device, split=None):
 
 def random_array(chance, problem, name):
     """Poisoned, and with no more alignment than its tensor promises."""
-    tensor, axes, is_output = problem.type.tensors[name], matrix_axes(name), name in problem.type.outputs
-    shape = (problem.batches_of(name), *(problem.sizes[axis] if axis in tensor.axes else 1 for axis in axes))
+    kind, sizes = problem.type, problem.stored_sizes(name)
+    tensor, axes, is_output = kind.tensors[name], matrix_axes(name, kind.sparse), name in kind.outputs
+    shape = (sizes["batch"], *(sizes[axis] if axis in tensor.axes else 1 for axis in axes))
     step, steps = tensor.dtype.bytes * (chance.pick(2, 3) if tensor.strided else 1), {}
     for axis in reversed(tensor.axes):
         flips = tensor.backwards and (tensor.strided or axis != tensor.fastest)
         steps[axis] = step * (chance.pick(-1, -1, 1 if is_output else 0) if flips else 1)
-        step *= max(problem.sizes[axis], 1)
+        step *= max(sizes[axis], 1)
         step += -step % tensor.align + tensor.align * chance.pick(0, 0, 1, 5)
     step += -step % tensor.align
     batch_step = 0 if not is_output and chance.one_in(5) else step
@@ -236,7 +253,9 @@ def random_call(chance, problem, *, integers):
     kind, numbers = problem.type, np.random.default_rng(chance.getrandbits(32))
     arrays = {name: random_array(chance, problem, name) for name in kind.tensors}
     for name, tensor in kind.tensors.items():
-        if name not in kind.outputs:
+        if (side := kind.operand_of(name)) and (name != side or tensor.dtype.is_sub_byte):
+            fill_encoded(arrays[name], kind, name, numbers, integers=integers)
+        elif name not in kind.outputs:
             shape = (tensor.dtype.parts, *arrays[name].shape)
             if integers or tensor.dtype.kind == "int":
                 most = 127 if name in ("a", "b") and not integers else 3
@@ -279,6 +298,15 @@ def wrong_outputs(prepared, call, *, integers):
     return run_guarded(prepared, call) + mistakes(expected)
 
 
+def first_buildable(draw, seed, device):
+    for attempt in range(8):
+        try:
+            return draw(f"{seed} {attempt}", device)
+        except Unsupported as error:
+            refusal = error
+    raise refusal
+
+
 @dataclass
 class Family:
     chance: Chance
@@ -302,12 +330,7 @@ class Family:
 
     @staticmethod
     def first_buildable(seed, device, **traits):
-        for attempt in range(8):
-            try:
-                return Family.seeded(f"{seed} {attempt}", device, **traits)
-            except Unsupported as error:
-                refusal = error
-        raise refusal
+        return first_buildable(partial(Family.seeded, **traits), seed, device)
 
     def _size(self, axis, most):
         chance, tile, multiple = self.chance, self.solution.tile(axis), self.multiples[axis]
@@ -333,7 +356,7 @@ class Family:
         chance, solution = self.chance, self._run_time_parameters()
         side, depth = chance.pick(150, 150, 520), 700
         if self.device.is_emulated:
-            side, depth = 0 if small else 70, min(3 * solution.tile_k, 300)
+            side, depth = 0 if small else 70, min(3 * solution.tile_k, 400 if self.kind.is_encoded else 300)
         batch = 1 if self.kind.batching == "single" else chance.randint(1, 2 if self.device.is_emulated else 4)
         batch += bool(self.kind.ragged_axis)
         m, n = (self._size(axis, max(side, solution.tile(axis) * solution.of("cluster", axis) + 6)) for axis in "mn")

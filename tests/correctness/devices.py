@@ -1,6 +1,7 @@
 """The devices on which every correctness test runs, and the kernels that are tried on each."""
 
 import functools
+import os
 
 import pytest
 
@@ -25,8 +26,14 @@ def device_named(name):
 
 
 def on(*emulated, gpu=("sm_90a", "sm_80")):
-    """Parametrise `device`. With no names, over those of `EMULATED`."""
-    names = [*(emulated or EMULATED), *(pytest.param(f"cuda:{name}", marks=pytest.mark.gpu) for name in gpu)]
+    """Parametrise `device`. With no names, over those of `EMULATED`.
+
+    With TEST_TARGETS="gfx90a gfx1100" in the environment, what runs on gfx942 runs on those instead, and nothing else.
+    """
+    emulated = emulated or EMULATED
+    if others := os.environ.get("TEST_TARGETS", "").split():
+        emulated = others * ("gfx942" in emulated)
+    names = [*emulated, *(pytest.param(f"cuda:{name}", marks=pytest.mark.gpu) for name in gpu)]
     return pytest.mark.parametrize("device", names, indirect=True)
 
 

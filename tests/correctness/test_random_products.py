@@ -3,6 +3,7 @@
 import pytest
 from correctness.cases import SPLITS, TYPES, Family
 from correctness.devices import COPY_ENGINE, on
+from correctness.families import HOPPER_FORMS
 
 from gemmsmith.problem import Epilogue
 
@@ -37,22 +38,6 @@ def test_every_form_of_batching_with_a_random_type_and_epilogue(device, batching
 def test_any_size_layout_stride_and_alignment(device, seed):
     traits = {"types": ("bf16", "f16")[seed % 2], "epilogue": Epilogue(), "aligned": False, "split": "whole"}
     check(Family.first_buildable(f"strides {device.target.name} {seed}", device, **traits))
-
-
-HOPPER_FORMS = {
-    "ping-pong": {"ping_pong": True, "cluster_m": 1, "cluster_n": 1},
-    "ping-pong pair": {"ping_pong": True, "cluster_m": 2, "cluster_n": 1},
-    "ping-pong stream-k": {"ping_pong": True, "stream_k": 3},
-    "multicast both ways": {"cluster_m": 2, "cluster_n": 2},
-    "multicast stream-k": {"cluster_m": 1, "cluster_n": 2, "stream_k": 2},
-    "cluster_k": {"cluster_k": 4},
-    "cluster_k and slices": {"cluster_k": 2, **SPLITS["single kernel"]},
-    "exchanged operands": {"swap": True},
-    "packed": {"pack_a": True, "pack_b": True},
-    "bulk stores": {"store": "bulk"},
-    "remapped stores": {"store": "remap"},
-    "two stages": {"stages": 2},
-}
 
 
 @on("sm_90a", gpu=("sm_90a",))
