@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from gemmsmith import __version__
-from gemmsmith.cli.options import DeviceFlag, JsonFlag, ProblemFlags, TargetFlag, finish
+from gemmsmith.cli.options import ProblemFlags
+from gemmsmith.cli.output import DeviceFlag, JsonFlag, TargetFlag, finish
 from gemmsmith.errors import DeviceError, Error, Unsupported, unknown
 from gemmsmith.runtime import Device, open_device, prepare
 from gemmsmith.runtime.gpu import Gpu

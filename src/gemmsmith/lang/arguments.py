@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith import ir
 from gemmsmith.api.devices import device_for
-from gemmsmith.api.libraries import NUMPY, library_of
+from gemmsmith.api.libraries import NUMPY, library_of, unreadable
 from gemmsmith.api.spans import HOST, Span, check_writable
 from gemmsmith.errors import InvalidInput
 from gemmsmith.kernels import Argument, Ref
@@ -43,6 +43,8 @@ class Arguments:
     def _matrix(self, name: str, span: Span) -> Tensor:
         if len(span.shape) != 2 or max(span.shape) > MAX_SIZE:
             raise InvalidInput(f"{name} has shape {span.shape}; give it two axes, of at most {MAX_SIZE} each")
+        if span.dtype.name not in dtypes.DTYPES:
+            raise unreadable(name, span.dtype.numpy)
         if span.size and math.gcd(span.address, *span.steps) % span.dtype.bytes:
             raise InvalidInput(f"the elements of {name} are not aligned to their own size; pass a copy")
         sizes, steps = (dict(zip("mn", each, strict=True)) for each in (span.shape, span.steps))

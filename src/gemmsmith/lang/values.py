@@ -25,7 +25,7 @@ _DTYPE_OF = {PRED: dtypes.I32, I32: dtypes.I32, F32: dtypes.F32, F64: dtypes.F64
 
 def element_type(name: object) -> DType:
     dtype = dtype_named(name)
-    if dtype.kind == "complex" or dtype.bits < 8:
+    if dtype.kind == "complex" or dtype.name not in dtypes.DTYPES:
         raise Unsupported(f"a fragment cannot hold {dtype}; use a real type of at least 8 bits")
     return dtype
 

@@ -87,16 +87,14 @@ class _Header:
     def _pointers(self) -> Iterator[tuple[str, int, bool, str]]:
         """Each one's name, alignment, whether it may be null, and what it points to."""
         for name, tensor in self.kind.tensors.items():
-            sizes, strides = (
-                {**self.problem.sizes, "batch": self.problem.batches_of(name)},
-                self.problem.dense_strides(name),
-            )
+            sizes, strides = self.problem.stored_sizes(name), self.problem.dense_strides(name)
             axes = (
                 *(["batch"] if self.kind.has_batches(name) and not self.kind.is_indirect(name) else []),
                 *tensor.axes,
             )
             steps = _listed(f"{axis} {sizes[axis]} by {strides.along(axis) // tensor.dtype.bytes}" for axis in axes)
-            what = f"{tensor.dtype} ({steps or 'one number'}), aligned to {tensor.align} bytes"
+            stored = f"bytes of packed {tensor.dtype}" if tensor.dtype.is_sub_byte else tensor.dtype
+            what = f"{stored} ({steps or 'one number'}), aligned to {tensor.align} bytes"
             is_empty = not all(sizes[axis] for axis in (*tensor.axes, "batch"))
             if self.kind.is_indirect(name):
                 yield name, 8, is_empty, f"{self.problem.batch} addresses, each of {what}"

@@ -90,11 +90,21 @@ def compile_solution(kind: ProblemType, solution: Solution, target: Target) -> K
 def dense_stand_in(problem: Problem) -> Problem:
     """Benches hold dense tensors. If the problem's rows were padded to align them, its sizes are padded here."""
     for name, tensor in problem.type.tensors.items():
-        sizes = {**problem.sizes, "batch": problem.batches_of(name)}
-        if describe(tensor.dtype, tensor.axes, sizes, problem.dense_strides(name), 0).align < tensor.align:
-            padded = round_up(sizes[tensor.fastest], max(1, MAX_ALIGN // tensor.dtype.bytes)) if tensor.axes else 0
+        if (
+            describe(tensor.dtype, tensor.axes, problem.stored_sizes(name), problem.dense_strides(name), 0).align
+            < tensor.align
+        ):
+            padded = round_up(problem.sizes[tensor.fastest], _aligned_length(problem.type, name)) if tensor.axes else 0
             problem = replace(problem, **{tensor.fastest: padded}) if padded else problem  # type: ignore[arg-type]
     return problem
+
+
+def _aligned_length(kind: ProblemType, name: str) -> int:
+    """The fewest logical elements along the tensor's fastest axis that it stores in a multiple of 16 bytes."""
+    axis, size, length = kind.tensors[name].fastest, kind.tensors[name].dtype.bytes, 1
+    while kind.stored_sizes(name, {axis: length})[axis] * size % MAX_ALIGN:
+        length *= 2
+    return length
 
 
 class _Session:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
 from gemmsmith.problem import Problem, ProblemType
+from gemmsmith.problem.operand_types import operand_label
 from gemmsmith.tuning.contest import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -38,7 +39,7 @@ class Row:
 
 def type_label(kind: ProblemType) -> str:
     """Such as "e4m3>bf16 rcr scale_a scale_b"."""
-    factors = "*".join(dict.fromkeys(dtype.name for dtype in kind.factor_types))
+    factors = "*".join(dict.fromkeys(operand_label(kind, side) for side in "ab"))
     epilogue = kind.epilogue
     steps = ["alpha"] * epilogue.alpha + [*epilogue.tensors, *(each.name for each in epilogue.activations)]
     output = f">{kind.d.dtype}" * (kind.d.dtype.name != factors)
