@@ -9,8 +9,8 @@ from gemmsmith.problem import Epilogue, Problem
 from gemmsmith.runtime.prepared import prepare_solution
 from gemmsmith.selection.cooperative_menu import cooperative_menu
 from gemmsmith.solution import Solution, geometry
-from gemmsmith.solution.requirements import conforming, required_scalars
 from gemmsmith.solution.instructions import instructions_for, lane_instructions_for
+from gemmsmith.solution.requirements import conforming, required_scalars
 
 _FOR_EACH_OPERAND = {
     "load_width": (1, 2, 3, 4, 6, 8, 16, 32),

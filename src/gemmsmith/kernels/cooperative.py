@@ -60,7 +60,7 @@ def cooperative_gemm(g: CooperativeGeometry) -> None:
 def _loader(g: CooperativeGeometry, side: str) -> Loader:
     if g.kind.contraction:
         return GatheringLoader(g, side)
-    return ScaleLoader(g, side) if side in g.block_depths else Loader(g, side)
+    return ScaleLoader(g, side) if side in g.scales else Loader(g, side)
 
 
 class DirectOperands:

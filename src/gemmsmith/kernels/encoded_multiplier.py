@@ -36,7 +36,7 @@ class EncodedMultiplier:
     def first_uses(self) -> Iterator[tuple[str, int]]:
         """The registers of every read layout, in about the order in which they are needed."""
         g = self.g
-        late = [name for name in g.block_depths if g.promotes]
+        late = [name for name in g.scales if g.promotes]
         for tile, depth in product(self.tiles, self.depths):
             for name in (name for name in g.carried if name not in late):
                 yield from ((name, at) for at in self._share(range(g.read_layout(name).registers), name, tile, depth))

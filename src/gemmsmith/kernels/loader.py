@@ -64,13 +64,6 @@ class Loader:
     def _stored_size(self, piece: Piece, axis: str) -> Value:
         return self._stored(piece.product.size(axis)) if axis == "k" else piece.product.size(axis)
 
-    def _first_row(self, piece: Piece) -> Operand:
-        return piece.corner[self.axis]
-
-    def _stored_row(self, piece: Piece, row: Operand) -> Operand:
-        """How far past `_first_row` this row of the tile is stored."""
-        return row
-
     @property
     def may_overhang(self) -> bool:
         """Whether a vector can cross the edge of M or N."""
@@ -99,19 +92,22 @@ class Loader:
             return row, ir.minimum(depth, extent - 1), 0  # Spare threads repeat the last line.
         return row, origin["k"], start["k"]
 
+    def _last_row(self, piece: Piece) -> Value:
+        """The last of the tile at which a vector may start."""
+        rows = self.g.solution.tile(self.axis)
+        last = (ir.minimum(piece.limit(self.axis), rows) if self.g.has_edge(self.axis) else ir.constant(rows)) - 1
+        return last & -self.width if self.tensor.fastest == self.axis else last
+
     def stream(self, piece: Piece) -> Stream:
         g, view = self.g, piece.product.view(self.side)
         row_stride, k_stride = view.stride(self.axis, wide=self.wide), view.stride("k", wide=self.wide)
-        rows, index = g.solution.tile(self.axis), ir.widen if self.wide else ir.as_value
-        last = (ir.minimum(piece.limit(self.axis), rows) if g.has_edge(self.axis) else ir.constant(rows)) - 1
-        last = last & -self.width if self.tensor.fastest == self.axis else last
-        clamps = g.has_edge(self.axis) or self.layout.extent(self.axis) > rows
+        index, last = ir.widen if self.wide else ir.as_value, self._last_row(piece)
+        clamps = g.has_edge(self.axis) or self.layout.extent(self.axis) > g.solution.tile(self.axis)
         few = len({start["k"] for start in self.vectors.starts}) * len(self.depths) <= MAX_WAVE_OFFSETS
 
         def offset(start: dict[str, int], skipped: int) -> Pointer:
             row, depth, further = self._position(start)
-            row = self._stored_row(piece, ir.minimum(row, last) if clamps else row)
-            own = index(row) * row_stride + index(depth) * k_stride
+            own = index(ir.minimum(row, last) if clamps else row) * row_stride + index(depth) * k_stride
             if view.is_unit("k"):
                 return Pointer(own, immediate=(skipped + further) * self.tensor.dtype.bytes)
             if few and not self.wide:
@@ -120,7 +116,7 @@ class Loader:
 
         offsets = [[offset(start, skipped) for start in self.vectors.starts] for skipped in self.depths]
         chunk = g.stored_depth(self.side, g.solution.tile_k)
-        address = view.at({self.axis: self._first_row(piece), "k": piece.first_chunk * chunk})
+        address = view.at({self.axis: piece.corner[self.axis], "k": piece.first_chunk * chunk})
         return Stream(address, view.stride("k") * ir.widen(piece.chunk_step * chunk), offsets)
 
     def pointer(self, offset: Pointer, address: Value, is_open: Value) -> Pointer:

@@ -25,7 +25,7 @@ class Promotion:
     """`elements` hold a scale for each register of the accumulator."""
 
     def __init__(self, g: CooperativeGeometry, elements: Mapping[str, Sequence[Bytes]]) -> None:
-        self.g, self.scales = g, {name: elements[name] for name in g.block_depths}
+        self.g, self.scales = g, {name: elements[name] for name in g.scales}
         self.decoded: dict[tuple[str, int, int], list[Value]] = {}
 
     def _factors(self, name: str, register: int) -> list[Value]:

@@ -43,8 +43,9 @@ class SharedOperand:
         self.matrices, self.pattern = g.matrix_layout(side, self.tile), g.load_pattern(side)
         self.write_offsets = [] if side in g.moved else thread_offsets(self.writes, self.writes.vectors.starts)
         self.read_count = len(self.reads.vectors.starts)
-        depths = [int(step * g.step_k * g.shared_density(side)) // self.tile.interleave for step in range(g.steps)]
-        starts = [{**at, "k": at["k"] + depth} for depth in depths for at in self.reads.vectors.starts]
+        depths = (int(step * g.step_k * g.shared_density(side)) for step in range(g.steps))
+        shifts = (self.tile.interleaved({g.carried[side]: 0, "k": depth}) for depth in depths)
+        starts = [{axis: at[axis] + by[axis] for axis in at} for by in shifts for at in self.reads.vectors.starts]
         self.read_offsets = thread_offsets(self.reads, starts)
         moves = np.unique(np.diff(self.reads.offsets(starts).reshape(g.steps, self.read_count, -1), axis=0))
         self.step_bytes = int(moves[0]) if len(moves) == 1 else 0  # From one step's reads to the next's, if all alike.

@@ -14,7 +14,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from gemmsmith.problem import DType
+from gemmsmith.problem import BlockScales, DType
 from gemmsmith.solution.tiling import AXIS_OF, Tiling
 from gemmsmith.solution.units import HALF, WHOLE, density, rescaled
 from gemmsmith.targets import Layout
@@ -37,21 +37,21 @@ class CarriedTensors(Tiling):
         return super().shared_type(side) if side in AXIS_OF else self.declared.tensors[side].dtype
 
     @cached_property
-    def block_depths(self) -> dict[str, int]:
-        return {f"{side}_scales": scales.depth for side in "ab" if (scales := self.declared.scales(side))}
+    def scales(self) -> dict[str, BlockScales]:
+        return {f"{side}_scales": scales for side in "ab" if (scales := self.declared.scales(side))}
 
-    def block_rows(self, name: str) -> int:
-        """The rows of the operand that one stored row of this tensor serves."""
-        scales = self.declared.scales(name[0]) if name in self.block_depths else None
-        return scales.rows if scales else 1
+    @property
+    def shortest_block(self) -> int:
+        return min(scales.depth for scales in self.scales.values())
 
     def has_one_row(self, name: str) -> bool:
         """Whether a whole tile lies in one block of rows. Smaller blocks are repeated for each of their rows."""
-        return self.block_rows(name) > 1 and self.block_rows(name) % self.solution.tile(self.carried[name]) == 0
+        rows = self.scales[name].rows if name in self.scales else 1
+        return rows > 1 and rows % self.solution.tile(self.carried[name]) == 0
 
     @property
     def promotes(self) -> bool:
-        return bool(self.block_depths) and not self.instruction.is_scaled
+        return bool(self.scales) and not self.instruction.is_scaled
 
     @property
     def expands(self) -> bool:
@@ -76,8 +76,10 @@ class CarriedTensors(Tiling):
         instruction, axis, side = self.instruction, self.carried[name], self.declared.operand_of(name)
         if name == "metadata" and instruction.indices:
             return _with_gaps(self._placed(instruction.indices, axis))
-        if name not in self.block_depths:
-            return _with_gaps(self.factor(side)) if instruction.is_sparse and self._is_first(side) else self.factor(side)
+        if name not in self.scales:
+            return (
+                _with_gaps(self.factor(side)) if instruction.is_sparse and self._is_first(side) else self.factor(side)
+            )
         if own := instruction.a_scales if self._is_first(side) else instruction.b_scales:
             layout = self._placed(own, axis)
         else:  # A scale for each register of the accumulator.
@@ -92,7 +94,7 @@ class CarriedTensors(Tiling):
         """
         if not self.declared.is_encoded:
             return self.instruction.a.run("k")
-        runs = {self.taken(name).run("k") for name in self.carried if name not in self.block_depths}
+        runs = {self.taken(name).run("k") for name in self.carried if name not in self.scales}
         return runs.pop() if len(runs) == 1 and not self.instruction.is_scaled else self.instruction.k
 
 

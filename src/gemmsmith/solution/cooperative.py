@@ -89,16 +89,19 @@ class CooperativeGeometry(CarriedTensors):
         tensor = self.kind.tensors[side]
         if asked is not None:
             return asked
-        if side not in AXIS_OF:  # The sums that a thread scales lie in neighbouring rows.
-            return tensor.fastest == "k" and not (self.promotes and side in self.block_depths)
+        if side in self.scales:  # The sums that a thread scales lie in neighbouring rows.
+            return not self.promotes and (tensor.fastest == "k" or self.instruction.extra_bytes[0] > 1)
+        if side not in AXIS_OF:
+            return tensor.fastest == "k"
         cannot_transpose = self.is_copied(side) and (self.copies_in_lane_order or tensor.dtype.bytes < 4)
         # A thread that multiplies alone wants its rows side by side, whatever the order in global memory.
         wants_rows = self.instruction.d.threads == 1 or self.solution.k_interleave > 1
         return tensor.fastest == "k" and (cannot_transpose or self.skips_shared(side) or not wants_rows)
 
     def interleave(self, side: str) -> int:
-        is_plain = side not in AXIS_OF or self.is_k_major(side) or self.skips_shared(side)
-        return 1 if is_plain else self.solution.k_interleave
+        if side not in AXIS_OF:  # The threads undo the interleave of scales, but a copy engine cannot.
+            return self.scales[side].interleave if side in self.scales and side in self.moved else 1
+        return 1 if self.is_k_major(side) or self.skips_shared(side) else self.solution.k_interleave
 
     def transposes(self, side: str) -> bool:
         return self.is_k_major(side) != (self.kind.tensors[side].fastest == "k")
@@ -138,7 +141,7 @@ class CooperativeGeometry(CarriedTensors):
 
     def _instructions_per_promotion(self) -> int:
         """Each step ends by scaling its sums, so it is as deep as a block and the registers allow."""
-        depth = math.gcd(self.stage_k // self.solution.local_split, *self.block_depths.values())
+        depth = math.gcd(self.stage_k // self.solution.local_split, self.shortest_block)
         return math.gcd(max(1, depth // self.instruction.k), 1 << max(1, 64 // self._step_words()).bit_length() - 1)
 
     def _instructions_per_read(self) -> int:
@@ -151,7 +154,7 @@ class CooperativeGeometry(CarriedTensors):
         if any(map(self._could_load_matrices, "ab")) or not any(map(self.is_k_major, "ab")):
             return 1
         widest, depth = MAX_ACCESS_BYTES // (run * self.shared_type("a").bytes), self.stage_k // solution.local_split
-        depth = math.gcd(depth, *self.block_depths.values()) if self.promotes else depth
+        depth = math.gcd(depth, self.shortest_block) if self.promotes else depth
         affordable = max(1, 48 // self._step_words())  # Two steps are in registers at once.
         count = depth // self.instruction.k
         return math.gcd(max(1, widest), count, max(1, count // 2), 1 << affordable.bit_length() - 1)
@@ -188,14 +191,14 @@ class CooperativeGeometry(CarriedTensors):
         run, count = self.k_run, self.instructions_per_step
         layout = self.taken(side).stretched("k", count, from_step=run)
         teams = Digit("k", self.solution.local_split, self.stage_k // self.solution.local_split)
-        deeper = () if self.promotes and side in self.block_depths else (Digit("k", count, run),)
+        deeper = () if self.promotes and side in self.scales else (Digit("k", count, run),)
         return Layout((*layout.register, *deeper), (*layout.thread, teams))
 
     @_remembered
     def read_layout(self, side: str) -> Layout:
         """The same, in the units that shared memory holds."""
-        if side in self.block_depths:
-            return in_blocks(self.step_layout(side), self.block_depths[side])
+        if side in self.scales:
+            return in_blocks(self.step_layout(side), self.scales[side].depth)
         return rescaled(self.step_layout(side), self.shared_density(side))
 
     def matrix_layout(self, side: str, tile: SharedTile) -> tuple[Layout, int] | None:
@@ -221,7 +224,8 @@ class CooperativeGeometry(CarriedTensors):
         anywhere = self.target.unaligned_access and not tensor.strided
         widest = MAX_ACCESS_BYTES // tensor.dtype.bytes if anywhere else tensor.aligned_elements
         if side not in AXIS_OF and tensor.fastest != "k":  # Scales and metadata never overhang an edge.
-            return math.gcd(widest, tensor.whole_elements) if self.block_rows(side) == 1 else 1
+            scales = self.scales.get(side)
+            return 1 if scales and scales.rows * scales.interleave > 1 else math.gcd(widest, tensor.whole_elements)
         return math.gcd(widest, tensor.whole_elements) if self.kind.contraction else widest
 
     @_remembered

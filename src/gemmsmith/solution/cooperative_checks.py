@@ -65,7 +65,7 @@ def _register_faults(g: CooperativeGeometry, side: str) -> Faults:
 def _staging_faults(g: CooperativeGeometry, side: str) -> Faults:
     solution, pattern = g.solution, g.load_pattern(side)
     fast, loads = pattern.axes[1], pattern.loads_coalesced
-    multiple = int(pattern.width / g.densities[side]) * solution.shared_parts if fast == "k" else pattern.width
+    multiple = (pattern.width / g.densities[side]).numerator * solution.shared_parts if fast == "k" else pattern.width
     yield from not_a_multiple(f"tile_{fast}", solution.tile(fast), multiple, f"load_width_{side}")
     if loads and (pattern.line_vectors % loads or pattern.across > g.threads):
         yield (

@@ -1,5 +1,7 @@
 """Why the cooperative loop cannot carry scales, sub-byte values or a sparse operand in the way that is asked."""
 
+from itertools import product
+
 from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.faults import Faults, not_a_multiple
@@ -15,7 +17,9 @@ _OWN_PARAMETERS = {
 def block_faults(g: CooperativeGeometry) -> Faults:
     """Every range of K that is stepped through holds whole blocks, or lies inside one."""
     solution = g.solution
-    for depth in g.block_depths.values():
+    lengths = solution.tile_k, g.stage_k, max(1, g.stage_k // solution.local_split)
+    for scales in g.scales.values():
+        depth = scales.depth
         if g.promotes and depth % g.instruction.k:
             yield (
                 f"instruction={list(g.instruction.shape)} takes no such scales, and is deeper than their block "
@@ -26,11 +30,11 @@ def block_faults(g: CooperativeGeometry) -> Faults:
                 f"local_read_width, load_width or k_interleave makes a step of {g.step_k}, deeper than a block "
                 f"of {depth} that shares a scale; lower it"
             )
-        for length in (solution.tile_k, g.stage_k, g.stage_k // solution.local_split):
-            if length % depth and depth % length:
+        for length, block in product(lengths, (depth, depth * scales.interleave)):
+            if length % block and block % length:
                 yield (
                     f"tile_k={solution.tile_k}, divided by shared_parts and local_split, cuts K every {length}, "
-                    f"across the blocks of {depth} that share a scale; use a power of two"
+                    f"across the blocks of {block} that scales come in; use a power of two"
                 )
 
 
