@@ -63,7 +63,9 @@ def _check_shape(name: str, shape: tuple[int, ...], result: tuple[int, ...]) -> 
     elif name in OUTPUTS or name == "aux":
         if shape != result:
             raise InvalidInput(f"{name} has shape {shape}; it must be {result}")
-    elif len(shape) > len(result) or any(n not in (1, full) for n, full in zip(shape[::-1], result[::-1], strict=False)):
+    elif len(shape) > len(result) or any(
+        n not in (1, full) for n, full in zip(shape[::-1], result[::-1], strict=False)
+    ):
         raise InvalidInput(f"{name} has shape {shape}; it must broadcast to the result's, {result}")
 
 
@@ -157,7 +159,9 @@ class _Arrays:
             role: Tensor(span.dtype, coalescing_order(contraction, extents, self._axes(role), strides[role]))
             for role, span in self.spans.items()
         }
-        joined = (entry for role in tensors for entry in joins(contraction, extents, role, tensors[role], strides[role]))
+        joined = (
+            entry for role in tensors for entry in joins(contraction, extents, role, tensors[role], strides[role])
+        )
         contraction = replace(contraction, joined=tuple(joined))
         for role, span in self.spans.items():
             tensors[role] = describe_indexed(contraction, extents, role, tensors[role], strides[role], span.address)

@@ -1,8 +1,8 @@
 """Reading the subscripts of `einsum`. A refusal names the position at fault, counted from 0.
 
-    subscripts = operand "," operand [ "->" { letter | "..." } ]
-    operand    = { letter | "..." | "(" [ sign ] term { sign term } ")" }
-    term       = number | [ number [ "*" ] ] letter
+subscripts = operand "," operand [ "->" { letter | "..." } ]
+operand    = { letter | "..." | "(" [ sign ] term { sign term } ")" }
+term       = number | [ number [ "*" ] ] letter
 """
 
 import re

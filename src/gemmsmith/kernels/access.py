@@ -89,6 +89,8 @@ class TileAccess:
         return {axis: self.view.stride(axis, wide=self.wide) for axis in self.view.tensor.axes}
 
     def pointer(self, vector: int) -> Pointer:
+        if self.view.is_split:
+            return self._split_pointer(self.vectors.starts[vector])
         start, first, strides = self.vectors.starts[vector], self._first, self._strides
         jump: Operand = 0
         step = 0
@@ -101,6 +103,20 @@ class TileAccess:
         if self.wide:
             return Pointer(first.base + jump, mask=mask & self.is_open, immediate=step)
         return Pointer(first.base, first.lane_offset, jump, mask, step)
+
+    def _split_pointer(self, start: dict[str, int]) -> Pointer:
+        """Each row and each column is divided into its indices once, since equal expressions are shared."""
+        view, place, mask = self.view, self.place, self.place.holds(start, self.width)
+        offset = functools.reduce(
+            operator.add,
+            (
+                view.offset(axis, place.corner[axis] + place.origin[axis] + start[axis], wide=self.wide)
+                for axis in start
+            ),
+        )
+        if self.wide:
+            return Pointer(view.address + offset, mask=mask & self.is_open)
+        return Pointer(ir.window(view.address, self.is_open), offset, mask=mask)
 
     def load(self, vector: int, into: ir.Var | None = None) -> Value:
         return ir.load(self.pointer(vector), self.size, into=into, cache=self.cache)

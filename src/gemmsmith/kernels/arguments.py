@@ -6,10 +6,11 @@ which form it was. Each value is fetched where it is first used, which keeps sca
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmsmith import ir
 from gemmsmith.ir import I32, I64, Operand, Value
+from gemmsmith.kernels.indices import Indices
 from gemmsmith.problem import ProblemType, Tensor
 
 RECORD_FIELD_BYTES = 8
@@ -27,6 +28,7 @@ class View:
     tensor: Tensor
     address: Value
     long_stride: Callable[[str], Value]
+    indices: Indices | None = None  # In a contraction. The strides are then those of each axis's fastest run.
 
     def is_unit(self, axis: str) -> bool:
         return axis == self.tensor.fastest and not self.tensor.strided
@@ -36,11 +38,21 @@ class View:
             return ir.constant(self.tensor.dtype.bytes, I64 if wide else I32)
         return self.long_stride(axis) if wide else ir.extract(self.long_stride(axis), 0)
 
+    @property
+    def is_split(self) -> bool:
+        """Whether an axis takes more than one stride."""
+        return self.indices is not None and any(map(self.indices.is_split, self.tensor.axes))
+
+    def offset(self, axis: str, position: Operand, *, wide: bool = True) -> Value:
+        if self.indices:
+            return self.indices.offset(self.tensor, axis, position, wide=wide)
+        return (ir.widen(position) if wide else position) * self.stride(axis, wide=wide)
+
     def at(self, position: dict[str, Operand]) -> Value:
         """The address of an element. Axes that the tensor lacks are ignored."""
         address = self.address
         for axis in self.tensor.axes:
-            address = address + ir.widen(position.get(axis, 0)) * self.stride(axis)
+            address = address + self.offset(axis, position.get(axis, 0))
         return address
 
 
@@ -85,6 +97,9 @@ class Product:
         kind, is_own = self.kind, tensor is None
         tensor = tensor or kind.tensors[name]
         view = View(tensor, self._argument(name, I64), lambda axis: self._argument(f"{name}.{axis}", I64))
+        if kind.contraction:
+            view = replace(view, indices=Indices(kind.contraction, name))
+            return replace(view, address=view.address + view.offset("batch", self.index))
         if kind.ragged_axis and kind.ragged_axis in tensor.axes:
             address = view.at({kind.ragged_axis: self.start})
         elif is_own and kind.is_indirect(name):

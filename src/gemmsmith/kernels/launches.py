@@ -11,10 +11,12 @@ from gemmsmith.arithmetic import ceil_div, round_up
 from gemmsmith.errors import Unsupported
 from gemmsmith.kernels import companions
 from gemmsmith.kernels.epilogue import UNREDUCED, unreduced_tensor
+from gemmsmith.kernels.indices import index_arguments
 from gemmsmith.kernels.program import MAIN, roles
 from gemmsmith.kernels.references import Argument, Ref
 from gemmsmith.kernels.tensor_maps import tensor_maps
 from gemmsmith.problem import Problem, Strides, Tensor
+from gemmsmith.problem.indexed import IndexStrides
 from gemmsmith.problem.tensor import describe, packed_strides
 from gemmsmith.solution import Geometry, RingGeometry
 from gemmsmith.solution.requirements import check_problem
@@ -60,9 +62,10 @@ def launches(
     """For a list of problems, `problem` has the largest of each size, and `tiles` their total."""
     check_problem(g.solution, problem, strides)
     solution, plan, workspace = g.solution, schedule(problem, g, resident_groups, tiles), _Workspace()
-    placed = {name: (Ref(name), strides[name]) for name in g.declared.tensors}
+    placed = {name: (_first_element(name, strides[name]), strides[name]) for name in g.declared.tensors}
     common = {**plan.arguments(problem, solution), **_all_tensor_arguments(placed)}
     common |= {"offsets": Ref("offsets"), "records": Ref("records"), COUNTERS: Ref(COUNTERS)}
+    common |= index_arguments(problem, strides) if problem.type.contraction else {}
     steps = []
     for side in (side for side in "ab" if solution.of("pack", side)):
         sizes = {**problem.sizes, "batch": problem.batches_of(side) if strides[side].batch else 1}
@@ -90,6 +93,10 @@ def launches(
         kept = problem.sizes[companions.summed_axes(g)[0]]
         steps.append(Launch("bias_gradient", problem.batch * ceil_div(kept, companions.KEPT_PER_GROUP), common))
     return Launches(tuple(step for step in steps if step.groups), workspace.size, plan.counters * COUNTER_BYTES)
+
+
+def _first_element(name: str, strides: Strides) -> Ref:
+    return Ref(name, strides.start if isinstance(strides, IndexStrides) else 0)
 
 
 def _all_tensor_arguments(placed: Mapping[str, tuple[Ref, Strides]]) -> dict[str, Argument]:
