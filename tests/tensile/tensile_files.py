@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from gemmsmith.cli import main
+from gemmsmith.tuning.build_plan import plan_file
 
 SAMPLES = Path(__file__).parents[2].parent / "shared/samples"
 HALF = {"DataType": "h", "HighPrecisionAccumulate": True, "TransposeA": True, "TransposeB": False, "Batched": True}
@@ -35,6 +36,10 @@ def logic(folder, table, tail=("DeviceEfficiency", "Equality"), solutions=None, 
     solutions = solutions or [solution(0), solution(1)]
     head = [{"MinimumRequiredVersion": "4.33.0"}, "aquavanjaram", chip, "fallback"]
     return write(folder / "logic.yaml", [*head, kind, solutions, [2, 3, 0, 1], table, None, None, *tail])
+
+
+def first_job(path):
+    return next(plan_file(path, None).sections[0].outcomes)
 
 
 def command(capsys, *arguments):

@@ -4,22 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tensile.tensile_files import HALF, SMALL_TILE, command, config, logic
+from tensile.tensile_files import HALF, SMALL_TILE, command, config, first_job, logic
 
 from gemmsmith.cli import main
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.size import Size
 from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import F16
 from gemmsmith.runtime import open_device
 from gemmsmith.selection import Entry, update_library
 from gemmsmith.solution import Solution
 from gemmsmith.tuning.build_checks import check_job
-from gemmsmith.tuning.build_plan import plan_file
 from gemmsmith.tuning.build_sizes import reduced
-
-
-def first_job(path):
-    return next(plan_file(path, None).sections[0].outcomes)
 
 
 def test_build_counts_checks_and_rebuilds_only_what_changed(tmp_path, capsys):
@@ -41,7 +36,9 @@ def test_build_counts_checks_and_rebuilds_only_what_changed(tmp_path, capsys):
 
 
 def test_a_type_without_kernels_is_listed_and_nothing_stands_in(tmp_path, capsys):
-    status, report = command(capsys, "build", config(tmp_path, kind={**HALF, "Sparse": 1}), "-o", tmp_path / "out")
+    status, report = command(
+        capsys, "build", config(tmp_path, kind={**HALF, "SwizzleTensorA": True}), "-o", tmp_path / "out"
+    )
     assert (status, report["built"], report["empty"]) == (2, 0, ["config.yaml: Cijk_Alik_Bljk_HHS_BH_00"])
     assert not list((tmp_path / "out").glob("*.s"))
 

@@ -62,11 +62,9 @@ def test_each_run_time_choice_of_bias_is_a_problem_type(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"Sparse": 1}, "2:4 sparsity"),
-        ({"DataType": "F8", "MXBlockA": 32}, "block-scaled"),
-        ({"DataType": "B6", "DestDataType": "s"}, "sub-byte"),
-        ({"OperationType": "TensorContraction", "IndexAssignmentsA": [2, 0, 3], "IndexAssignmentsB": [2, 1, 3]},
-         "contractions"),
+        ({"SwizzleTensorA": True}, "pre-swizzled"),
+        ({"DataType": "F4", "DestDataType": "s", "MXBlockA": 16, "DataTypeMXSA": "F8"}, "scales are E8 or S"),
+        ({"DataType": "B6", "DestDataType": "s"}, "K must be contiguous"),
     ],
 )  # fmt: skip
 def test_types_without_kernels_are_read_and_refused(tmp_path, fields, words):
@@ -89,7 +87,7 @@ def test_every_form_of_size(tmp_path):
 def test_groups_are_one_axis_and_override_plain_values(tmp_path):
     groups = [[{"GlobalSplitU": 8, "StaggerU": 0}, {"StaggerU": 4}]]
     found = search(tmp_path, fork={**SMALL_TILE, "Groups": groups, "GlobalSplitU": [2, 3]})
-    solutions = [found.candidate(index, found.kinds(GFX942)[0], GFX942) for index in range(found.space.count)]
+    solutions = [found.candidate(index, found.kinds(GFX942)[0], GFX942).solution for index in range(found.space.count)]
     assert sorted((each.split_k, each.stagger) for each in solutions) == [(2, 4), (3, 4), (8, 0), (8, 0)]
     assert not any(each.is_atomic for each in solutions)
 
@@ -165,7 +163,7 @@ def test_yaml_as_people_write_it(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_upstream_configs_have_candidates_or_a_reason(path):
+def test_upstream_configs_have_candidates_for_every_type(path):
     def is_buildable(search, index):
         try:
             return search.candidate(index, search.kinds(target)[0], target)
@@ -174,8 +172,5 @@ def test_upstream_configs_have_candidates_or_a_reason(path):
 
     file = read_file(path)
     for searches in file.problems.values():
-        if refusal := searches[0].type.refusal:
-            assert any(word in refusal for word in ("sparsity", "block-scaled", "sub-byte", "contractions"))
-            continue
         target = file.target()
         assert any(is_buildable(each, i) for each in searches for i in islice(scattered(each.space.count), 40))

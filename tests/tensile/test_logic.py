@@ -12,7 +12,6 @@ from gemmsmith.formats.tensile.libraries import imported
 from gemmsmith.problem import Activation, Epilogue, Tensor, dense_problem
 from gemmsmith.problem.dtypes import BF16, C64, E4M3, E4M3FNUZ, E5M2FNUZ, F32, I8, TF32
 from gemmsmith.selection import Entry, ranked, read_library, update_library
-from gemmsmith.solution import geometry
 from gemmsmith.targets import target_named
 from gemmsmith.tuning.build_convert import export_library, import_logic
 
@@ -112,6 +111,6 @@ def test_an_exported_library_reads_back_the_same(tmp_path):
 def test_upstream_solutions_keep_their_tiles(path):
     ours = imported(read_file(path))
     for index, theirs in ours.logic.solutions.items():
-        g = geometry(ours.kinds[0], ours.solution(index, ours.kinds[0]), ours.target)
+        g = ours.solution(index, ours.kinds[0])
         found = (g.solution.tile_m, g.solution.tile_n, g.solution.tile_k, g.threads)
         assert found == tuple(theirs[name] for name in ("MacroTile0", "MacroTile1", "DepthU", "NumThreads"))

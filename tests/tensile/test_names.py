@@ -86,7 +86,8 @@ def test_hints_set_nothing_and_are_reported():
         ({"WorkGroup": [16, 4, 2], "LocalSplitU": 4}, Unsupported, "local_split"),
         ({"WavefrontSize": 32}, Unsupported, "waves of 64"),
         ({"StreamK": 4}, Unsupported, "nearest valid value is 3"),
-        ({"TDMInst": 3}, Unsupported, "TDMInst=3 is refused"),
+        ({"TDMInst": 3}, Unsupported, "needs the Tensor Data Mover"),
+        ({"WaveSplitK": True}, Unsupported, "WaveSplitK=1 is refused"),
     ],
 )
 def test_refusals_name_the_parameter(asked, error, words):

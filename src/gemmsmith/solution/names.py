@@ -17,7 +17,7 @@ from gemmsmith.problem import ProblemType
 from gemmsmith.problem.records import field_types, read_value
 from gemmsmith.solution.parameters import RANGES, Solution
 from gemmsmith.solution.tensile_predicates import requirements
-from gemmsmith.solution.tensile_rules import dependent_settings
+from gemmsmith.solution.tensile_rules import LOAD_NAMES, dependent_settings, idle_names
 from gemmsmith.solution.tensile_table import NAMES
 from gemmsmith.solution.tensile_tile import Settings
 from gemmsmith.targets import Target
@@ -35,8 +35,9 @@ def fixed_fields(asked: Asked, target: Target | None = None, kind: ProblemType |
 
 def subsumed_names(asked: Asked) -> list[str]:
     """The scheduling hints among `asked`, which set no field. Whoever shows the solution should list them."""
-    names = asked if isinstance(asked, Mapping) else ()
-    return [name for name in names if name in NAMES and NAMES[name].status == "subsumed"]
+    names = asked if isinstance(asked, Mapping) else {}
+    moved = (*LOAD_NAMES, "GlobalReadVectorWidth") if names.get("TDMInst") else ()
+    return [name for name in names if name in moved or (name in NAMES and NAMES[name].status == "subsumed")]
 
 
 def checked_value(name: str, value: Any) -> Any:
@@ -68,7 +69,7 @@ def translated(asked: Mapping[str, Any], target: Target | None, kind: ProblemTyp
     fields, askers = dict[str, Any](), dict[str, str]()
     in_tensile_terms = not NAMES.keys().isdisjoint(asked)
     dependent = dependent_settings(asked, target, kind) if in_tensile_terms else ()
-    for name, field, value in chain(_plain_settings(asked), dependent):
+    for name, field, value in chain(_plain_settings(asked, set(idle_names(asked, kind))), dependent):
         if fields.setdefault(field, value) != value:
             raise Unsupported(
                 f"{askers[field]} asks for {field}={_shown(fields[field])} but {name} for {_shown(value)}; drop one"
@@ -84,7 +85,7 @@ def translated(asked: Mapping[str, Any], target: Target | None, kind: ProblemTyp
     return fields
 
 
-def _plain_settings(asked: Mapping[str, Any]) -> Settings:
+def _plain_settings(asked: Mapping[str, Any], idle: set[str]) -> Settings:
     types = field_types(Solution)
     for name, value in asked.items():
         row = NAMES.get(name)
@@ -92,7 +93,7 @@ def _plain_settings(asked: Mapping[str, Any]) -> Settings:
             yield name, name, value
         elif row.status == "refused" and value not in row.neutral:
             raise Unsupported(f"{name}={_shown(value)} is refused: {row.meaning}")
-        elif row.field and value >= 0:
+        elif row.field and value >= 0 and name not in idle:
             yield name, row.field, bool(value) if types[row.field] is bool else int(value)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import ProblemType
+from gemmsmith.problem.contraction import AXES
 
 Predicates = Iterator[tuple[str, str, float]]
 
@@ -33,19 +34,26 @@ def requirements(asked: Mapping[str, Any], fields: Mapping[str, Any], kind: Prob
             yield "intensity", relation, asked[name]
 
 
+def _axes(kind: ProblemType | None) -> list[str]:
+    """By Tensile's index, which has the batch between N and K. Empty for an index that is only part of an axis."""
+    if not (kind and kind.contraction):
+        return ["m", "n", "k"] if kind and kind.batching == "single" else ["m", "n", "batch", "k"]
+    whole = {kind.contraction.along(axis): axis for axis in AXES}
+    return [whole.get(letter, "") for letter in (*kind.contraction.d[::-1], *sorted(kind.contraction.k))]
+
+
 def _sizes(asked: Mapping[str, Any], kind: ProblemType | None) -> Predicates:
-    """Tensile numbers the batch between N and K."""
-    axes = ("m", "n", "k") if kind and kind.batching == "single" else ("m", "n", "batch", "k")
+    axes = _axes(kind)
     for test, relation in _SIZE_TESTS.items():
         for index, value in asked.get(f"AssertSize{test}", ()):
             if not 0 <= index < len(axes) or (value == 0 and test == "Multiple"):
-                raise Unsupported(f"AssertSize{test} has {index}: {value}; the indices are those of {', '.join(axes)}")
-            if value >= 0:
+                raise Unsupported(f"AssertSize{test} has {index}: {value}; the indices run from 0 to {len(axes) - 1}")
+            if value >= 0 and axes[index]:
                 yield axes[index], relation, value
 
 
 def _strides(asked: Mapping[str, Any], kind: ProblemType | None) -> Predicates:
-    for tensor in "abcd":
+    for tensor in "" if kind and kind.contraction else "abcd":
         name = f"AssertStride{tensor.upper()}Equal"
         for position, value in asked.get(name, ()):
             if kind is None or not 0 <= position <= 2:

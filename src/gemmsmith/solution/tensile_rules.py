@@ -4,17 +4,37 @@ As in Tensile, a name for one operand overrides the name for both, and the optio
 off describe nothing: GlobalSplitUAlgorithm with GlobalSplitU=1 is the same kernel whatever its value.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import F32
 from gemmsmith.solution.parameters import Piece
+from gemmsmith.solution.tensile_table import OPERAND_SETS
 from gemmsmith.solution.tensile_tile import Settings, tile_settings
 from gemmsmith.targets import Target
 
 Asked = Mapping[str, Any]
+
+
+# They say how threads load an operand, so the Tensor Data Mover leaves them nothing to say.
+LOAD_NAMES = tuple(
+    stem + side
+    for stem in ("GlobalReadVectorWidth", "GlobalLoadVectorWidth", "NumLoadsCoalesced", "WaveSeparateGlobalRead")
+    for side in "AB"
+)
+
+
+def idle_names(asked: Asked, kind: ProblemType | None) -> Iterator[str]:
+    """Those that set a field directly, and belong to a feature that is off."""
+    moved = OPERAND_SETS[asked.get("TDMInst", 0)].upper()
+    yield from (name for name in LOAD_NAMES if name[-1] in moved)
+    if kind:
+        yield from (f"LdsPadMXS{side}" for side in "AB" if not kind.scales(side.lower()))
+        yield from () if kind.sparse else ("DirectToVgprSparseMetadata", "LdsPadMetadata")
+    if asked.get("DirectToVgprSparseMetadata"):
+        yield "LdsPadMetadata"
 
 
 def dependent_settings(asked: Asked, target: Target | None, kind: ProblemType | None) -> Settings:
@@ -29,6 +49,8 @@ def dependent_settings(asked: Asked, target: Target | None, kind: ProblemType | 
     if asked.get("1LDSBuffer", -1) >= 0:
         prefetches = asked.get("PrefetchGlobalRead", asked.get("prefetch_global", 1))
         yield "1LDSBuffer", "stages", 1 if asked["1LDSBuffer"] or not prefetches else 2 if prefetches <= 2 else 0
+    yield from _mover(asked, target)
+    _check_encoding(asked, kind)
     yield from _split(asked, target)
     yield from _order(asked, target)
     yield from _stores(asked)
@@ -62,8 +84,9 @@ def _matrix_options(asked: Asked, target: Target | None) -> Settings:
 
 def _operand(asked: Asked, side: str, kind: ProblemType | None) -> Settings:
     ours = side.lower()
+    is_moved = ours in OPERAND_SETS[asked.get("TDMInst", 0)]
     own_widths = (asked.get(f"Global{verb}VectorWidth{side}", -1) for verb in ("Read", "Load"))
-    if asked.get("GlobalReadVectorWidth", -1) > 0 and max(own_widths) <= 0:
+    if asked.get("GlobalReadVectorWidth", -1) > 0 and max(own_widths) <= 0 and not is_moved:
         yield "GlobalReadVectorWidth", f"load_width_{ours}", asked["GlobalReadVectorWidth"]
     if "DirectToLds" in asked and f"DirectToLds{side}" not in asked:
         yield "DirectToLds", f"direct_to_shared_{ours}", asked["DirectToLds"] in (1, 2 if side == "A" else 3)
@@ -79,6 +102,37 @@ def _operand(asked: Asked, side: str, kind: ProblemType | None) -> Settings:
         yield "TransposeLDS", f"k_major_{ours}", kind.tensors[ours].fastest == "k" if kind else None
     elif order >= 0:
         yield "TransposeLDS", f"k_major_{ours}", order == 2
+
+
+def _mover(asked: Asked, target: Target | None) -> Settings:
+    moved = OPERAND_SETS[asked.get("TDMInst", 0)]
+    has_mover = target is None or target.copy_engine == "tdm"
+    if moved and not has_mover:
+        raise Unsupported(f"TDMInst={asked['TDMInst']} needs the Tensor Data Mover of gfx1250; use 0, or that target")
+    if "TDMInst" in asked and has_mover:
+        yield "TDMInst", "loop", "copy_engine" if moved else "cooperative"
+    if moved:
+        yield "TDMInst", "engine_operands", moved
+    if moved or "TDMInst" not in asked:
+        if asked.get("TDMSplit"):
+            yield "TDMSplit", "engine_split", True
+        if asked.get("TDMIterateMode", -1) > 0:
+            yield "TDMIterateMode", "engine_iterate", OPERAND_SETS[asked["TDMIterateMode"]]
+    if "ClusterDim" in asked:
+        yield from (("ClusterDim", f"cluster_{axis}", n) for axis, n in zip("mn", asked["ClusterDim"], strict=True))
+
+
+def _check_encoding(asked: Asked, kind: ProblemType | None) -> None:
+    """These names say what the tensors are. A file's reader has put that into `kind`, and a call cannot change it."""
+    order, route = asked.get("MXScaleFormat", "Auto"), asked.get("MXLoadInst", "Auto")
+    for scales in filter(None, map(kind.scales, "ab")) if kind else ():
+        own = "NoSwizzle" if scales.interleave == 1 else "InMemorySwizzle"
+        if order not in ("Auto", own):
+            raise Unsupported(f"MXScaleFormat={order}, but these scales are in the order {own}; use that")
+        if route != "Auto" and (route == "TDM") != bool(asked.get("TDMInst")):
+            raise Unsupported(f"MXLoadInst={route}, but scales take the route of their operand; use Auto")
+    if asked.get("PackBatchDims") and kind and kind.batching != "single":
+        raise Unsupported("PackBatchDims changes the tensors' shapes, so it is only for files; use einsum")
 
 
 def _split(asked: Asked, target: Target | None) -> Settings:

@@ -35,6 +35,7 @@ def numbers(*lengths: int) -> Values:
     return Values(f"a list of {' or '.join(map(str, lengths))} numbers from 1 to 1024", holds)
 
 
+OPERAND_SETS = ("", "a", "b", "ab")  # As TDMInst and TDMIterateMode number them.
 FLAG = one_of(False, True)
 ANY = Values("any", lambda value: True)
 NUMBER = Values("a number", lambda value: isinstance(value, int | float))
@@ -132,7 +133,28 @@ _LOADS = (
     *_built("LoopTail", FLAG, "False `requires` whole chunks of K"),
     *_built("FractionalLoad", between(0, 2), "Always on: a tile need not divide evenly among the threads"),
     *_built("Use64bShadowLimit Use64bShadowLimitMX", FLAG, "Always on: tensors may be larger than 4 GiB"),
-    *_built("PackFreeDims", FLAG, "A matrix product has one free index on each side, so there is nothing to fold"),
+)
+
+_OPERANDS = (
+    *_built(
+        "PackBatchDims",
+        between(0, 2),
+        "In a file, makes the batch part of M (1) or N (2); the other operand is then the same for every batch",
+    ),
+    *_built("DirectToVgprSparseMetadata", FLAG, "", "direct_to_registers_metadata"),
+    *_built("LdsPadMetadata", between(-1, 256), "", "pad_metadata"),
+    *_built("LdsPadMXS*", between(-1, 256), "", "pad_scales_*"),
+    *_built(
+        "MXScaleFormat",
+        one_of("Auto", "NoSwizzle", "InMemorySwizzle", "HostPreSwizzle"),
+        "In a file, the order of the scales: Auto is InMemorySwizzle with TDMInst. Elsewhere it has to be the "
+        "problem's. HostPreSwizzle is refused",
+    ),
+    *_built("MXLoadInst", one_of("Auto", "BufferLoad", "GlobalLoad", "TDM"), "Has to be the route of the operands"),
+    *_built("TDMInst", between(0, 3), "`loop=copy_engine` and `engine_operands`: 1 A, 2 B, 3 both"),
+    *_built("TDMSplit", FLAG, "`engine_split`, if TDMInst is on"),
+    *_built("TDMIterateMode", between(-1, 3), "`engine_iterate`, if TDMInst is on: 1 A, 2 B, 3 both"),
+    *_built("ClusterDim", numbers(2), "`cluster_m` and `cluster_n`"),
 )
 
 _WORK = (
@@ -179,9 +201,15 @@ _STORES = (
         "`requires` M, N or K to be a multiple",
     ),
     *_built(
-        "AssertSizeEqual AssertSizeGreaterThan AssertSizeLessThan AssertSizeMultiple", PAIRS, "`requires`, by index"
+        "AssertSizeEqual AssertSizeGreaterThan AssertSizeLessThan AssertSizeMultiple",
+        PAIRS,
+        "`requires`, by index. Always met for an index that is only a part of M, N, K or the batch",
     ),
-    *_built("AssertStride*Equal AssertStrideCEqual AssertStrideDEqual", PAIRS, "`requires`, by position in the tensor"),
+    *_built(
+        "AssertStride*Equal AssertStrideCEqual AssertStrideDEqual",
+        PAIRS,
+        "`requires`, by position in the tensor. Always met in a contraction",
+    ),
     *_built("AssertAlphaValue AssertBetaValue", one_of(False, 1, -1), "`requires` that value"),
     *_built("AssertCEqualsD", FLAG, "`requires` C to be D"),
     *_built("AssertAIGreaterThanEqual AssertAILessThanEqual", NUMBER, "`requires` that many flops a byte"),
@@ -206,9 +234,15 @@ _HINTS = (
     *_subsumed(
         "UseSgprForGRO UseInstOffsetForGRO ThreadSeparateGlobalRead* GlobalRead2* LocalWrite2* LocalRead2* "
         "GlobalReadCoalesceGroup* GlobalReadCoalesceVector* VgprForLocalReadPacking LdsInitCVgprs LDSTrInst "
-        "MagicDivAlg Fp8NoPackUpConversion MFMA_BF16_1K DisableVgprOverlapping",
+        "MagicDivAlg Fp8NoPackUpConversion MFMA_BF16_1K DisableVgprOverlapping PackGranularity",
         "The back end selects instructions and address forms",
     ),
+    *_subsumed(
+        "LdsBlockSizePerPadMetadata LdsBlockSizePerPadMXS* WaveSeparateGlobalReadMetadata TransposeLDSMetadata "
+        "DirectToLdsMetadata",
+        "The generator lays out scales and metadata",
+    ),
+    *_subsumed("PackFreeDims PackSummationDims", "Free indices always share a tile, and summed ones a loop", FLAG),
     *_subsumed("MACInstruction", "Multiply-adds are always fused", one_of("FMA", "MAD")),
     *_subsumed("KernelLanguage", "Kernels are always assembly or PTX", one_of("Assembly", "Source")),
     *_subsumed("WorkGroupMappingType", "Tiles are visited in bands", one_of("B", "Z")),
@@ -238,8 +272,6 @@ _HINTS = (
 
 _REFUSED = (
     *_refused("CustomKernelName ReplacementKernel", "hand-written kernels are not generated", "", 0),
-    *_refused("PackBatchDims PackSummationDims", "indices are not folded into a tile"),
-    *_refused("PackGranularity", "indices are not folded into a tile", 2),
     *_refused("DelayRemainingArguments", "the argument layout is our own"),
     *_refused("PrefetchAcrossPersistentMode", "there is one way to prefetch across tiles"),
     *_refused("WorkGroupReduction", "bias gradients are summed by a kernel of their own"),
@@ -254,22 +286,15 @@ _REFUSED = (
     *_refused("Fp16AltImpl Fp16AltImplRound", "it changes the result, so it belongs in the problem type"),
     *_refused("SplitGlobalRead", "a load is never split", 0, 1),
     *_refused("DebugStreamK DebugPersistentKernelLoopForever DisableAtomicFail", "it makes the result wrong"),
-    *_refused(
-        "DirectToVgprSparseMetadata LdsPadMetadata LdsBlockSizePerPadMetadata WaveSeparateGlobalReadMetadata",
-        "there are no sparse kernels",
-        -1,
-        0,
-    ),
-    *_refused("TransposeLDSMetadata DirectToLdsMetadata", "there are no sparse kernels", -1, 0, 1),
-    *_refused("MXScaleFormat MXLoadInst", "there are no block-scaled kernels", "Auto"),
-    *_refused("LdsPadMXS* LdsBlockSizePerPadMXS* DirectToVgprMXS*", "there are no block-scaled kernels", -1, 0),
-    *_refused("TDMInst TDMSplit TDMIterateMode", "there are no kernels for the Tensor Data Mover"),
-    *_refused("ClusterDim", "there are no AMD clusters; on Hopper use cluster_m and cluster_n", (1, 1)),
+    *_refused("DirectToVgprMXS*", "block scales take the route of their operand", -1, 0),
+    *_refused("TDMFuse", "each tensor has a descriptor of its own"),
+    *_refused("ReuseAcrossPersistent", "each tile loads its own operands"),
 )
 
 SECTIONS = {
     "The tile": _TILE,
     "Loads and shared memory": _LOADS,
+    "Contractions, scales, sparsity and the Tensor Data Mover": _OPERANDS,
     "Dividing and ordering the work": _WORK,
     "Stores and predicates": _STORES,
     "Scheduling hints": _HINTS,

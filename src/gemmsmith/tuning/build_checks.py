@@ -11,15 +11,14 @@ import numpy as np
 
 from gemmsmith.errors import DeviceError, Unsupported
 from gemmsmith.formats.tensile.conditions import Conditions
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.size import Size
 from gemmsmith.kernels.arguments import record_fields
 from gemmsmith.problem import Problem, ProblemType
-from gemmsmith.problem.dtypes import Array, quantize
 from gemmsmith.runtime import Device, Prepared
-from gemmsmith.runtime.emulated import aligned_bytes
-from gemmsmith.runtime.host import POISON, HostCall, matrix_axes, mistakes, sample_call, scalar_arguments
+from gemmsmith.runtime.host import HostCall, mistakes, scalar_arguments
 from gemmsmith.runtime.prepared import prepare_solution
 from gemmsmith.solution.requirements import required_scalars, requirements
+from gemmsmith.tuning.build_data import fill, sample_as_stated
 from gemmsmith.tuning.build_plan import Job
 from gemmsmith.tuning.build_report import Verdict
 from gemmsmith.tuning.build_sizes import admitted, for_emulator
@@ -90,44 +89,17 @@ def _check_workspace(prepared: Prepared, conditions: Conditions) -> None:
 
 
 def _call(job: Job, kind: ProblemType, size: Size, conditions: Conditions, scalars: Mapping[str, complex]) -> HostCall:
-    call = sample_call(size.problem(kind), conditions.seed, integers=False, **scalars)
-    arrays, needs = (
-        dict(call.arrays),
-        {s: value for s, relation, value in requirements(job.solution) if relation == "=="},
-    )
+    needs = {subject: value for subject, relation, value in requirements(job.solution) if relation == "=="}
+    call = sample_as_stated(kind, size, needs, conditions.seed, scalars)
+    arrays = dict(call.arrays)
     for name, value in conditions.constants.items():
-        if name in arrays and (np.isfinite(value) or kind.tensors[name].dtype.kind != "int"):
-            arrays[name][...] = quantize(np.array(value), kind.tensors[name].dtype)
-    for name in arrays.keys() & {"a", "b", "c", "d", "gate"}:
-        axes = (*kind.tensors[name].axes[::-1], "batch")
-        fixed = [
-            (f"{name}.{at}", int(needs[key])) for at, axis in enumerate(axes) if (key := f"{name}.{axis}") in needs
-        ]
-        own = replace(size, strides=(*size.strides, *fixed))
-        if any(key.startswith(f"{name}.") for key, _ in own.strides):
-            arrays[name] = _laid_out(arrays[name], kind, name, own)
-    if "bias" in arrays and ("bias.2", 0) in size.strides:
-        arrays["bias"] = arrays["bias"][:1]
+        if name in arrays:
+            fill(arrays[name], name, kind.tensors[name].dtype, value)
     if "c" in arrays and (conditions.c_is_d or needs.get("c_is_d")):
+        if kind.contraction and call.strides["c"] != call.strides["d"]:
+            raise Unsupported("C is D, but the file gives them different strides")
         arrays["d"] = arrays["c"]
     return replace(call, arrays=arrays)
-
-
-def _laid_out(dense: Array, kind: ProblemType, name: str, size: Size) -> Array:
-    """The same values at the file's strides, with poison between them."""
-    tensor, (step, leading, batch) = kind.tensors[name], size.element_strides(kind, name)
-    if step != 1 and not tensor.strided:
-        raise Unsupported(f"the first stride of {name.upper()} is {step}, which needs UseInitialStrides")
-    if name in ("c", "d"):
-        batch = max(batch, leading * getattr(size, tensor.axes[0]))
-    along = dict(zip(tensor.axes, (leading, step), strict=True))
-    strides = [stride * dense.itemsize for stride in (batch, *(along[axis] for axis in matrix_axes(name)))]
-    reach = sum(stride * max(0, length - 1) for stride, length in zip(strides, dense.shape, strict=True))
-    if reach > 2**32:
-        raise Unsupported(f"the strides of {name.upper()} span more than the 4 GiB that a check allocates")
-    array: Array = np.ndarray(dense.shape, dense.dtype, aligned_bytes(reach + dense.itemsize, POISON), strides=strides)
-    array[...] = dense
-    return array
 
 
 def prepare_example(job: Job, device: Device, members: Sequence[Size]) -> Prepared:

@@ -11,7 +11,6 @@ from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile import Logic, read_file
 from gemmsmith.formats.tensile.libraries import exported, imported
 from gemmsmith.selection import Entry, read_library, update_library
-from gemmsmith.solution import geometry
 from gemmsmith.targets import Target, target_named
 from gemmsmith.tuning.build_report import Reasons
 
@@ -66,7 +65,7 @@ def _entries(path: Path, target: Target | None, outcome: Import) -> Iterator[Ent
     kind, solutions = ours.kinds[0], {}
     for index, rows in Counter(index for _, index in logic.table).items():
         try:
-            solutions[index] = geometry(kind, ours.solution(index, kind), ours.target).solution
+            solutions[index] = ours.solution(index, kind)
         except Unsupported as refusal:
             outcome.rejected.add(str(refusal), rows)
     yield from ours.entries(solutions)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -12,15 +12,14 @@ from gemmsmith.formats.tensile import Config, Logic, Search, read_file
 from gemmsmith.formats.tensile.candidates import scattered
 from gemmsmith.formats.tensile.conditions import Conditions
 from gemmsmith.formats.tensile.libraries import Imported, imported
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.size import Size, for_kind
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.records import to_record
 from gemmsmith.selection import Entry, Library
-from gemmsmith.solution import Solution, geometry
+from gemmsmith.solution import Solution
 from gemmsmith.targets import Target, target_named
 
 MAX_CHECKED_SIZES = 64  # For one kernel, spread evenly over the file's.
-_NO_TABLE = (Size(1000, 520, 1100, 1), Size(2048, 1024, 4096, 1))  # For a solution that no row names.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,12 +103,13 @@ def _search_outcomes(search: Search, label: str, target: Target, conditions: Con
     for number in scattered(search.space.count * len(kinds)):
         index, kind = number // len(kinds), kinds[number % len(kinds)]
         try:
+            g = search.candidate(index, kind, target)
             yield Job(
                 origin=f"{label}, candidate {index}",
-                kind=kind,
-                solution=search.candidate(index, kind, target),
+                kind=g.declared,
+                solution=g.solution,
                 target=target,
-                sizes=sizes,
+                sizes=tuple(for_kind(size, search.type.indices, g.declared) for size in sizes),
                 activations=search.activations,
                 conditions=conditions,
             )
@@ -131,20 +131,28 @@ def _logic_section(logic: Logic, target: Target | None, index: int | None) -> Se
     return Section(label, len(indices) * len(ours.kinds), _logic_outcomes(ours, label, indices))
 
 
+def _unlisted(kind: ProblemType) -> list[Size]:
+    """For a solution that no row names."""
+    lacking = [axis for axis in "mn" if kind.contraction and not kind.contraction.along(axis)]
+    return [replace(size, **dict.fromkeys(lacking, 1)) for size in (Size(1000, 520, 1096), Size(2048, 1024, 4096))]
+
+
 def _logic_outcomes(ours: Imported, label: str, indices: Sequence[int]) -> Outcomes:
     won: dict[int, list[Size]] = {}
     for size, index in ours.table():
         won.setdefault(index, []).append(size)
     for kind in ours.kinds:
         for index in map(indices.__getitem__, scattered(len(indices))):
-            sizes = won.get(index, _NO_TABLE)
+            sizes: Sequence[Size] = won.get(index) or _unlisted(kind)
             try:
+                g, numbering = ours.solution(index, kind), ours.logic.type.indices
+                sizes = spread(sizes, len(sizes))
                 yield Job(
                     origin=f"{label}, solution {index}",
-                    kind=kind,
-                    solution=geometry(kind, ours.solution(index, kind), ours.target).solution,
+                    kind=g.declared,
+                    solution=g.solution,
                     target=ours.target,
-                    sizes=spread(sizes, len(sizes)),
+                    sizes=sizes if ours.origin else tuple(for_kind(size, numbering, g.declared) for size in sizes),
                 )
             except Unsupported as refusal:
                 yield refusal

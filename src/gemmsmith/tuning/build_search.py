@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from gemmsmith.formats.tensile import Config, Search, read_file
 from gemmsmith.formats.tensile.conditions import Conditions
 from gemmsmith.formats.tensile.config import unused_notes
 from gemmsmith.formats.tensile.results import results_csv
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.size import Size, for_kind
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.runtime import open_device
 from gemmsmith.runtime.bundle import write_files
@@ -107,7 +108,7 @@ def read_searches(paths: Sequence[Path], target: str | None, device: str | None)
         )
     for name, search, config in searches:
         found.subsumed.update(config.subsumed)
-        found.notes |= dict.fromkeys(unused_notes(config.unused))
+        found.notes |= dict.fromkeys([*config.notes, *unused_notes(config.unused)])
         _add_search(found, name, search, config.conditions)
     found.requests = _requests(found.tables, found.target)
     if not found.requests:
@@ -125,21 +126,18 @@ def _add_search(found: ConfigSearches, name: str, search: Search, conditions: Co
     except Unsupported as refusal:
         found.rejected.add(str(refusal), search.space.count)
         return
-    sizes = list(search.sizes)
-    for number, kind in enumerate(kinds):
-        solutions: dict[Solution, None] = {}
-        for index in range(search.space.count):
-            try:
-                solutions[search.candidate(index, kind, found.target)] = None
-            except Unsupported as refusal:
-                found.rejected.add(str(refusal))
-        dense = [replace(size, strides=()) for size in sizes]
-        if any(size.strides for size in sizes):
-            found.notes["sizes are timed on dense tensors, whatever their leading dimensions in the file"] = None
-        if solutions:
-            found.tables.append(
-                _Table(name + f"_{number}" * (len(kinds) > 1), kind, list(solutions), dense, conditions)
-            )
+    sizes, solutions = list(search.sizes), dict[ProblemType, dict[Solution, None]]()
+    for kind, index in product(kinds, range(search.space.count)):
+        try:
+            g = search.candidate(index, kind, found.target)
+            solutions.setdefault(g.declared, {})[g.solution] = None
+        except Unsupported as refusal:
+            found.rejected.add(str(refusal))
+    if any(size.strides for size in sizes):
+        found.notes["sizes are timed on dense tensors, whatever their strides in the file"] = None
+    for number, (kind, own) in enumerate(solutions.items()):
+        dense = [replace(for_kind(size, search.type.indices, kind), strides=()) for size in sizes]
+        found.tables.append(_Table(name + f"_{number}" * (len(solutions) > 1), kind, list(own), dense, conditions))
     if search.custom_kernels:
         found.rejected.add("CustomKernels are hand-written, so they are not generated", search.custom_kernels)
 

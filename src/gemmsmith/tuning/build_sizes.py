@@ -10,9 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import Unsupported
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.indices import LETTERS
+from gemmsmith.formats.tensile.size import IndexedSize, Size
 from gemmsmith.problem import ProblemType
+from gemmsmith.problem.contraction import AXES
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution import Solution
 from gemmsmith.solution.requirements import check_problem, conforming, known_multiple
@@ -33,18 +36,51 @@ def admitted(sizes: Sequence[Size], kind: ProblemType, solution: Solution) -> li
 
 
 def _conforming(size: Size, kind: ProblemType, solution: Solution) -> Size:
-    return replace(Size.of(conforming(size.problem(kind), solution)), strides=size.strides)
+    near = Size.of(conforming(size.problem(kind), solution))
+    if not isinstance(size, IndexedSize):
+        return replace(near, k=round_up(near.k, kind.k_multiple), strides=size.strides)
+    extents = list(size.extents)
+    for axis in AXES:
+        if own := _along(kind, axis):
+            whole = len(own) == 1
+            extents[own[0]] = (
+                getattr(near, axis) if whole else round_up(extents[own[0]], known_multiple(solution, axis))
+            )
+    return IndexedSize.made(size.indices, extents, dict(size.strides), size.pads)
+
+
+def _along(kind: ProblemType, axis: str) -> list[int]:
+    """The numbers of the axis's indices, fastest first."""
+    assert kind.contraction
+    return [LETTERS.index(letter) for letter in kind.contraction.along(axis)]
+
+
+def _shortened(length: int, axis: str, kind: ProblemType, solution: Solution) -> int:
+    if axis == "batch":
+        return min(length, 2)
+    aligned = MAX_ALIGN if kind != kind.for_any_size() else 1
+    period = math.lcm(solution.tile(axis) * solution.of("cluster", axis), aligned, known_multiple(solution, axis))
+    if axis == "k":
+        period = math.lcm(period, kind.k_multiple * aligned)
+    # K needs a chunk for the prologue, the loop and each slice; M and N need a whole tile beside the edge.
+    whole = 1 if axis != "k" else max(3, min(solution.split_k, _MAX_SLICES) + 1)
+    return min(length, whole * period + (length - 1) % period + 1)
+
+
+def _reduced_indices(size: IndexedSize, kind: ProblemType, solution: Solution) -> Size:
+    """The fastest index of an axis is shortened as a matrix would be. The strides that the file gives stay."""
+    extents = list(size.extents)
+    for axis in AXES:
+        for rank, index in enumerate(_along(kind, axis)):
+            slow = min(extents[index], 3 if rank < 3 and axis == "k" else 2)
+            extents[index] = slow if rank else _shortened(extents[index], axis, kind, solution)
+    return _conforming(IndexedSize.made(size.indices, extents, dict(size.strides), size.pads), kind, solution)
 
 
 def reduced(size: Size, kind: ProblemType, solution: Solution) -> Size:
-    aligned = MAX_ALIGN if kind != kind.for_any_size() else 1
-    extents: dict[str, Any] = {"batch": min(size.batch, 2)}
-    for axis in "mnk":
-        tile = solution.tile(axis) * solution.of("cluster", axis)
-        period = math.lcm(tile, aligned, known_multiple(solution, axis))
-        # K needs a chunk for the prologue, the loop and each slice; M and N need a whole tile beside the edge.
-        whole = 1 if axis != "k" else max(3, min(solution.split_k, _MAX_SLICES) + 1)
-        extents[axis] = min(getattr(size, axis), whole * period + (getattr(size, axis) - 1) % period + 1)
+    if isinstance(size, IndexedSize):
+        return _reduced_indices(size, kind, solution)
+    extents: dict[str, Any] = {axis: _shortened(getattr(size, axis), axis, kind, solution) for axis in AXES}
     smaller = _conforming(replace(size, **extents), kind, solution)
     if smaller == size:
         return size

@@ -15,13 +15,15 @@ from gemmsmith.targets import Target
 MAX_CANDIDATES = 100_000_000  # In one search.
 
 Parameters = dict[str, Any]
-_TENSILE_DEFAULTS = {"prefetch_global": 1, "stagger": 32}  # Where they are not ours.
+# Where they are not ours, for each way of filling shared memory.
+_TENSILE_DEFAULTS = {"": {"prefetch_global": 1, "stagger": 32}, "tdm": {"prefetch_global": 1}, "tma": {}}
 # The switches that other parameters depend on: Tensile's name, ours, and the value at rest.
 _SWITCHES = (
     ("GlobalSplitU", "split_k", 1),
     ("StreamK", "stream_k", 0),
     ("PersistentKernel", "persistent", 0),
     ("WorkGroupMappingXCC", "chiplets", 1),
+    ("TDMInst", "loop", 0),
 )
 _TILE_NAMES = {"tile_m", "tile_n", "MacroTile0", "MacroTile1", "MIBlock"}
 
@@ -35,8 +37,10 @@ class Space:
         return math.prod(map(len, self.axes))
 
     @property
-    def names(self) -> set[str]:
-        return {name for axis in self.axes for choice in axis for name in choice}
+    def names(self) -> Parameters:
+        """Each with a value that turns it on, if any candidate has one."""
+        pairs = [pair for axis in self.axes for choice in axis for pair in choice.items()]
+        return dict(pairs) | {name: value for name, value in pairs if value}
 
     def __getitem__(self, index: int) -> Parameters:
         parameters: Parameters = {}
@@ -107,19 +111,29 @@ def checked_parameters(entry: Map) -> Parameters:
     return checked
 
 
-def completed(parameters: Mapping[str, Any], kind: ProblemType, target: Target) -> Solution:
-    """With Tensile's defaults for the rest. It may still be one that `geometry` refuses."""
+def completed(
+    parameters: Mapping[str, Any], kind: ProblemType, target: Target, *, is_crossed: bool = False
+) -> Solution:
+    """With Tensile's defaults for the rest. It may still be one that `geometry` refuses.
+
+    In a crossed problem type, dimension 0 is N.
+    """
     at_rest = {name: value for name, ours, value in _SWITCHES if name not in parameters and ours not in parameters}
     if parameters.get("GlobalSplitU") == -1:  # Left to the run, and a kernel is built for one choice.
         at_rest["GlobalSplitU"] = 1
     fields = translated({**parameters, **at_rest}, target, kind)
     if missing := [axis for axis in "mn" if f"tile_{axis}" not in fields]:
         raise Unsupported(f"nothing gives the tile's {missing[0].upper()}; add ThreadTile, or a MatrixInstruction of 9")
-    defaults: dict[str, Any] = {} if fields.get("loop") == "copy_engine" else dict(_TENSILE_DEFAULTS)
+    if is_crossed:
+        fields = _crossed(fields)
+    engine = target.copy_engine if fields.get("loop") == "copy_engine" else ""
+    defaults = dict[str, Any](_TENSILE_DEFAULTS[engine])
+    if kind.sparse == "b" and fields.get("instruction"):
+        defaults["swap"] = True  # The instruction's sparse operand is its first.
     if fields.get("split_k", 1) > 1:
         defaults["split_contiguous"] = False
     step = (fields.get("instruction") or (1, 1, 1))[2] * fields.get("local_split", 1)
-    if fields.get("tile_k") == step and "prefetch_local" not in parameters and "loop" not in fields:
+    if fields.get("tile_k") == step and "prefetch_local" not in parameters and engine != "tma":
         fields["prefetch_local"] = 0  # Tensile keeps no more sets of registers than a chunk has steps.
     try:
         if "tile_k" in fields:
@@ -129,9 +143,25 @@ def completed(parameters: Mapping[str, Any], kind: ProblemType, target: Target) 
         raise Unsupported(str(error)) from error
 
 
+def _crossed(fields: dict[str, Any]) -> dict[str, Any]:
+    other = {"m": "n", "n": "m"}
+    turned = {
+        name[:-1] + other[name[-1]]
+        if name[:-2] in ("tile", "workers", "vector_width") and name[-1] in other
+        else name: value
+        for name, value in fields.items()
+    }
+    if instruction := fields.get("instruction"):
+        turned["blocks_m"] = max(1, instruction[3] // fields.get("blocks_m", 1))
+    multiples = (
+        (other.get(axis, axis) if test == "multiple" else axis, test, n) for axis, test, n in fields.get("requires", ())
+    )
+    return turned | {"requires": tuple(multiples)}
+
+
 def _with_depth(fields: dict[str, Any], kind: ProblemType, target: Target) -> Solution:
     """A negative DepthU asks for a search. Half a cache line of K is tried first, then its neighbours."""
-    usual = 64 // kind.a.dtype.bytes
+    usual = 128 if kind.a.dtype.is_sub_byte else 64 // kind.a.dtype.bytes
     options = [Solution(**fields, tile_k=usual * 2**up // 2**down) for up, down in _DEPTH_STEPS if usual >> down]
     for solution in options:
         try:

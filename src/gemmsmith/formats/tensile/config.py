@@ -15,10 +15,11 @@ from gemmsmith.formats.tensile.architectures import architecture_in, target_for
 from gemmsmith.formats.tensile.candidates import Space, completed, read_space, scattered
 from gemmsmith.formats.tensile.conditions import Conditions, read_conditions
 from gemmsmith.formats.tensile.document import Map, shown
+from gemmsmith.formats.tensile.kinds import kind_with, kinds_of
 from gemmsmith.formats.tensile.problem_type import TensileType, activation_named, read_type, type_list
 from gemmsmith.formats.tensile.sizes import Sizes, read_sizes
 from gemmsmith.problem import ProblemType
-from gemmsmith.solution import Solution, geometry
+from gemmsmith.solution import Geometry, geometry
 from gemmsmith.solution.names import subsumed_names
 from gemmsmith.targets import TARGETS, Target
 
@@ -34,7 +35,7 @@ _SEARCH_KEYS = (
 _FINAL_KEYS = ("ProblemSizes", "BiasTypeArgs", "ActivationArgs", "FactorDimArgs", "ICacheFlush", "GateTypeArgs")
 _LOGIC_KEYS = ("ScheduleName", "ArchitectureName", "DeviceNames", "SolutionImportanceMin", "LibraryType", "CUCount")
 _NEWEST_VERSION = 5
-_USUAL_TARGETS = ("gfx942", "gfx90a", "gfx950", "gfx908", "gfx1100", "gfx1201", "gfx1200")
+_USUAL_TARGETS = ("gfx942", "gfx90a", "gfx950", "gfx908", "gfx1100", "gfx1201", "gfx1200", "gfx1250")
 _PROBES = 12
 
 
@@ -49,11 +50,13 @@ class Search:
     custom_kernels: int = 0
 
     def kinds(self, target: Target) -> list[ProblemType]:
-        return self.type.kinds(target, self.bias_types, self.sides)
+        return kinds_of(self.type, target, self.bias_types, self.sides)
 
-    def candidate(self, index: int, kind: ProblemType, target: Target) -> Solution:
-        """Raises `Unsupported` with the reason if it cannot be built."""
-        return geometry(kind, completed(self.space[index], kind, target), target).solution
+    def candidate(self, index: int, kind: ProblemType, target: Target) -> Geometry:
+        """Its own problem type may refine `kind`. Raises `Unsupported` with the reason if it cannot be built."""
+        parameters = self.space[index]
+        kind = kind_with(parameters, self.type, kind)
+        return geometry(kind, completed(parameters, kind, target, is_crossed=self.type.indices.is_crossed), target)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +81,13 @@ class Config:
             for name in set(search.activations)
             - {"none", *map(problem_type.OUR_ACTIVATION.get, search.type.activations)}
         }
-        return [f"ActivationArgs that the problem type lacks are not run: {', '.join(sorted(lacking))}"] * bool(lacking)
+        notes = {
+            f"ActivationArgs that the problem type lacks are not run: {', '.join(sorted(lacking))}": bool(lacking),
+            "a K that would end inside a byte of packed values or metadata is rounded up": any(
+                search.sizes.rounds_k for search in self.searches
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def target(self) -> Target:
         """The chip that the file names. Failing that, the first that it does not skip and that suits it."""
@@ -119,7 +128,8 @@ def read_config(top: Map) -> Config:
                 raise group.error(f"the file has more sizes than the limit of {MAX_TOTAL_SIZES:,}; split it")
         problems[f"{kind.name}_{number:02}"] = tuple(searches)
         hints |= entry.keys() & set(problem_type.HINTS)
-        hints |= {name for search in searches for name in subsumed_names(dict.fromkeys(search.space.names))}
+        hints |= {name for search in searches for name in subsumed_names(search.space.names)}
+        hints.update(kind.convolution.hints if kind.convolution else ())
     isas = (c.get("ISA") for all in problems.values() for s in all for axis in s.space.axes for c in axis)
     named = [settings.get("Architecture"), *settings.listed("ISA"), settings.get("ISA"), *filter(None, isas)]
     named += [logic.get("ArchitectureName"), logic.get("ScheduleName")]

@@ -25,8 +25,10 @@ _LONG_NAMES = {
 _PLAIN = {
     "S": dtypes.F32, "D": dtypes.F64, "C": dtypes.C64, "Z": dtypes.C128, "H": dtypes.F16, "I": dtypes.I32,
     "B": dtypes.BF16, "I8": dtypes.I8, "X": dtypes.TF32, "F8N": dtypes.E4M3FNUZ, "B8N": dtypes.E5M2FNUZ,
-    "F8O": dtypes.E4M3, "B8O": dtypes.E5M2,
+    "F8O": dtypes.E4M3, "B8O": dtypes.E5M2, "F6": dtypes.E2M3, "B6": dtypes.E3M2, "F4": dtypes.E2M1,
+    "E8": dtypes.E8M0,
 }  # fmt: skip
+K_MULTIPLES = {"F4": 2, "F6": 4, "B6": 4}  # Values that fill whole bytes.
 _NARROW = ("F8", "B8", "F6", "B6", "F4")
 _PAIRS = {
     a + b + suffix: (a + suffix, b + suffix)
@@ -38,8 +40,7 @@ _PAIRS = {
 _WITHOUT_KERNELS = {
     "4xi8": "4xi8 packs four values of K into one element, which no kernel reads; use I8",
     "I64": "there are no kernels for 64-bit integers",
-    **{name: f"there are no kernels for the sub-byte type {name}" for name in ("F6", "B6", "F4")},
-    **{name: f"{name} is a type for block scales, which have no kernels" for name in ("E8", "E5M3")},
+    "E5M3": "no kernel reads E5M3",
 }
 _LETTERS = [name for name in (*_PLAIN, "F8", "B8", *_PAIRS, *_WITHOUT_KERNELS) if not name.endswith("O")]
 _SPELLINGS = {name.lower(): letters for name, letters in (_LONG_NAMES | {name: name for name in _LETTERS}).items()}
@@ -79,7 +80,7 @@ def letters_for(dtype: DType) -> str:
 
 
 def number_for(a: DType, b: DType | None = None) -> int:
-    """As current TensileLite numbers it."""
+    """As current TensileLite numbers it. Only pairs of 8-bit types have numbers, so any other goes by A."""
     first, second = letters_for(a), letters_for(b or a)
-    letters = first if first == second else first[:2] + second
+    letters = first if first == second or not (a.is_fp8 and b and b.is_fp8) else first[:2] + second
     return _NUMBERED["lite"].index(letters.removesuffix("N"))

@@ -17,15 +17,16 @@ from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile.architectures import SCHEDULES
 from gemmsmith.formats.tensile.candidates import completed
 from gemmsmith.formats.tensile.document import Map
+from gemmsmith.formats.tensile.kinds import kind_with, kinds_of
 from gemmsmith.formats.tensile.logic import OUR_KEY, Logic
 from gemmsmith.formats.tensile.problem_type import read_type
-from gemmsmith.formats.tensile.records import solution_record, type_record
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.records import size_record, solution_record, type_record
+from gemmsmith.formats.tensile.size import Size, for_kind
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.problem.records import field_types, from_record, read_value, to_record
 from gemmsmith.selection.library import Basis, Entry, Library
 from gemmsmith.selection.library_mirror import can_mirror, mirrored_problem, mirrored_solution
-from gemmsmith.solution import Solution
+from gemmsmith.solution import Geometry, Solution, geometry
 from gemmsmith.solution.names import checked_value
 from gemmsmith.targets import Target, target_named
 
@@ -58,31 +59,44 @@ class Imported:
     def is_transposed(self) -> bool:
         return self.origin is not None and _needs_transposing(self.origin.type)
 
-    def solution(self, index: int, kind: ProblemType) -> Solution:
-        found = self.logic.solution(index, _as_tensile(kind) if self.origin else kind, self.target)
-        found = mirrored_solution(found) if self.is_transposed else found
+    def solution(self, index: int, kind: ProblemType) -> Geometry:
+        """Its own problem type may refine `kind`. Raises `Unsupported` with the reason if it cannot be built."""
+        parameters, theirs = self.logic.parameters(index), self.logic.type
+        if self.origin:
+            found = completed(parameters, _as_tensile(kind), self.target)
+            found = mirrored_solution(found) if self.is_transposed else found
+        else:
+            kind = kind_with(parameters, theirs, kind)
+            found = completed(parameters, kind, self.target, is_crossed=theirs.indices.is_crossed)
         own = self.logic.solutions[index].section(OUR_KEY)
         with own.at():
             own.only("field of a solution", field_types(Solution))
-            return replace(found, **{name: checked_value(name, value) for name, value in own.items()})
+            found = replace(found, **{name: checked_value(name, value) for name, value in own.items()})
+        return geometry(kind, found, self.target)
 
     def table(self) -> list[tuple[Size, int]]:
         rows = self.logic.table
-        return [(replace(size, m=size.n, n=size.m), index) for size, index in rows] if self.is_transposed else rows
+        if not self.origin:
+            return rows
+        turn = self.is_transposed
+        return [(Size(*((s.n, s.m) if turn else (s.m, s.n)), s.k, s.batch), index) for s, index in rows]
 
-    def entries(self, solutions: dict[int, Solution]) -> Iterator[Entry]:
+    def entries(self, solutions: dict[int, Geometry]) -> Iterator[Entry]:
         """For the rows of `solutions`. Tensile's speeds are of its own kernels, so they are dropped."""
-        kind, origin, name = self.kinds[0], self.origin, self.target.name
+        origin, name, indices = self.origin, self.target.name, self.logic.type.indices
         times = {row[:4]: row[4:] for row in origin.times} if origin else {}
         device, basis = (origin.device, origin.basis) if origin and origin.target == name else ("", "imported")
+        kinds = {g.declared: g.declared for g in solutions.values()}  # A library adds runs of one object quickly.
+        chosen = {index: (kinds[g.declared], g.solution) for index, g in solutions.items()}
         for size, index in self.table():
-            if index in solutions:
+            if index in chosen:
+                kind, solution = chosen[index]
                 own, default, vendor = times.get((size.m, size.n, size.k, size.batch), (None, None, None))
                 yield Entry(
                     target=name,
                     device=device,
-                    problem=size.problem(kind),
-                    solution=solutions[index],
+                    problem=(size if origin else for_kind(size, indices, kind)).problem(kind),
+                    solution=solution,
                     basis=basis,
                     microseconds=own,
                     default_microseconds=default,
@@ -96,7 +110,7 @@ def imported(logic: Logic, target: Target | None = None) -> Imported:
         if logic.type.refusal:
             raise Unsupported(logic.type.refusal)
         target = target or logic.target()
-        return Imported(logic, target, logic.type.kinds(target), None)
+        return Imported(logic, target, kinds_of(logic.type, target), None)
     with logic.entry.at(OUR_KEY):
         record = logic.entry.section(OUR_KEY)
         if read_value(int, record.get("version"), "version") > VERSION:
@@ -109,11 +123,11 @@ def imported(logic: Logic, target: Target | None = None) -> Imported:
 
 
 def _needs_transposing(kind: ProblemType) -> bool:
-    return kind.d.axes == "mn" and can_mirror(kind)
+    return kind.d.axes == "mn" and can_mirror(kind) and not kind.contraction
 
 
 def _as_tensile(kind: ProblemType) -> ProblemType:
-    return mirrored_problem(Problem(kind, 1, 1, 1)).type if _needs_transposing(kind) else kind
+    return mirrored_problem(Problem(kind, 0, 0, 0)).type if _needs_transposing(kind) else kind
 
 
 def exported(library: Library) -> Iterator[tuple[str, str]]:
@@ -165,5 +179,5 @@ def _row(entry: Entry, index: int) -> list[list[float]]:
     problem = entry.problem
     m, n = (problem.n, problem.m) if _needs_transposing(problem.type) else (problem.m, problem.n)
     time = entry.microseconds if entry.basis == "measured" else None
-    key: list[float] = [m, n, problem.k] if problem.type.batching == "single" else [m, n, problem.batch, problem.k]
+    key: list[float] = [*size_record(problem.type, Size(m, n, problem.k, problem.batch))]
     return [key, [index, round(problem.flops / time / 1e3, 2) if time else 0.0]]

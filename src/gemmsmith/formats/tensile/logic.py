@@ -8,16 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import InvalidInput, Unsupported, unknown
 from gemmsmith.formats.tensile import problem_type
 from gemmsmith.formats.tensile.architectures import architecture_in, target_for
-from gemmsmith.formats.tensile.candidates import completed
 from gemmsmith.formats.tensile.document import Map, line_of, shown
 from gemmsmith.formats.tensile.problem_type import TensileType, read_type
-from gemmsmith.formats.tensile.sizes import Size
-from gemmsmith.problem import ProblemType
+from gemmsmith.formats.tensile.size import IndexedSize, Size
 from gemmsmith.problem.problem import MAX_SIZE
-from gemmsmith.solution import Solution
 from gemmsmith.solution.names import checked_value, subsumed_names
 from gemmsmith.solution.tensile_table import NAMES
 from gemmsmith.targets import Target
@@ -36,6 +34,8 @@ _DERIVED = re.compile(
     r"LocalSplitUReuseLDS|StoreSwapAddr|UseDotInstruction|Ideals|Fp16Alt.*|" + OUR_KEY
 )
 
+_CHOSEN = ("CustomKernelName", "DirectToVgprSparseMetadata", "LdsPadMetadata", "LdsPadMXSA", "LdsPadMXSB")  # Even so.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Logic:
@@ -51,25 +51,25 @@ class Logic:
 
     @property
     def subsumed(self) -> list[str]:
-        return sorted(subsumed_names(dict.fromkeys(self.parameter_names)))
+        moves = any(entry.get("TDMInst") for entry in self.solutions.values())
+        return sorted(subsumed_names(dict.fromkeys(self.parameter_names) | {"TDMInst": moves}))
 
     def target(self) -> Target:
         if not self.architecture:
             raise Unsupported("the file names no chip; name one with --target")
         return target_for(self.architecture)
 
-    def solution(self, index: int, kind: ProblemType, target: Target) -> Solution:
-        """Raises `Unsupported` for one that has no counterpart. `geometry` may still refuse it."""
+    def parameters(self, index: int) -> dict[str, Any]:
+        """Raises `Unsupported` for a value that has no counterpart."""
         entry = self.solutions[index]
         try:
-            asked = {
+            return {
                 name: checked_value(name, value)
                 for name, value in entry.items()
                 if name in self.parameter_names and value is not None
             }
         except InvalidInput as error:
             raise Unsupported(str(error)) from error
-        return completed(asked, kind, target)
 
 
 def read_logic(path: Path, document: Any) -> Logic:
@@ -162,7 +162,7 @@ def _parameter_names(solutions: Collection[Map]) -> tuple[set[str], list[str]]:
             seen |= new
             if len(strangers) < 200:
                 strangers += _strangers(entry, NAMES, [key for key in new if not _DERIVED.fullmatch(str(key))])
-    names = {name for name in seen if name in NAMES and (name == "CustomKernelName" or not _DERIVED.fullmatch(name))}
+    names = {name for name in seen if name in NAMES and (name in _CHOSEN or not _DERIVED.fullmatch(name))}
     return names, sorted(str(key) if str(key).isidentifier() else shown(key) for key in strangers[:200])
 
 
@@ -172,20 +172,27 @@ def _rows(
     labels = library.listed("indexOrder")
     order = [_COLUMNS[label] for label in labels] if _is_permutation(labels) else ["m", "n", "batch", "k"]
     m, n, k, batch = (order.index(axis) for axis in ("m", "n", "k", "batch"))
-    has_ranges, is_batched = library_type == "Range", kind.is_batched
+    has_ranges, indices, multiple = library_type == "Range", kind.indices, kind.k_multiple
+    is_product, count = indices.is_product, indices.count
     for number, row in enumerate(library.listed("table")):
         try:
             key, (index, *_) = row
             for point in _points(key) if has_ranges else (key,):
-                sizes = (point[m], point[n], point[k], point[batch]) if is_batched else (*point[:3], 1)
-                if set(map(type, sizes)) != {int} or min(sizes) < 0 or max(sizes) > MAX_SIZE or index not in solutions:
+                sizes = (point[m], point[n], point[k], point[batch]) if is_product and count == 4 else point[:count]
+                if list(map(type, sizes)) != [int] * count or min(sizes) < 0 or max(sizes) > MAX_SIZE:
                     raise ValueError
-                yield Size(sizes[0], sizes[1], sizes[2], sizes[3]), index
-        except (ValueError, TypeError, LookupError):
+                if index not in solutions:
+                    raise LookupError
+                if is_product:
+                    yield Size(sizes[0], sizes[1], round_up(sizes[2], multiple), *sizes[3:]), index
+                else:
+                    yield IndexedSize.made(indices, sizes, kind.constant_strides), index
+        except (ValueError, TypeError, LookupError, InvalidInput):
             library.line = line_of(library.path, [*place, number])
             raise library.error(
                 f"row {number + 1} of the size table is {shown(row)}; "
-                "a row is [[M, N, batch, K], [the index of one of the file's solutions, speed]]"
+                f"a row is [[{'M, N, batch, K' if is_product else 'the size of each index'}], "
+                "[the index of one of the file's solutions, speed]]"
             ) from None
 
 

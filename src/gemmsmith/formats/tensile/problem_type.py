@@ -1,21 +1,15 @@
-"""A Tensile problem type, and the `ProblemType`s that it stands for.
-
-Everything in Tensile is column-major, so D is `Tensor(dtype, "nm")`. One Tensile kernel may choose the
-bias's type and direction at run time; here each choice is a `ProblemType` of its own.
-"""
+"""A Tensile problem type as its file states it: checked, with every default filled in."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
-from gemmsmith.errors import InvalidInput, Unsupported, unknown
-from gemmsmith.formats.tensile.data_types import Dialect, dtype_of, for_operand, letters_of, refusal_of
+from gemmsmith.errors import unknown
+from gemmsmith.formats.tensile.convolution import Convolution, read_convolution
+from gemmsmith.formats.tensile.data_types import K_MULTIPLES, Dialect, for_operand, letters_of, refusal_of
 from gemmsmith.formats.tensile.document import Map, shown
-from gemmsmith.problem import Activation, Epilogue, ProblemType, Tensor
-from gemmsmith.problem.dtypes import BF16, F16, F32, TF32, stored_as
-from gemmsmith.problem.problem import Batching
-from gemmsmith.targets import Target
+from gemmsmith.formats.tensile.indices import LETTERS, Indices, letters, read_indices
+from gemmsmith.problem.encoding import METADATA_DEPTH
 
 _FLAGS = {
     "TransposeA": False, "TransposeB": True, "Batched": False, "StridedBatched": True, "GroupedGemm": False,
@@ -40,8 +34,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "BiasSrc": ("D", "A", "B"),
     "Sparse": (0, 1, 2),
     "MetadataLayout": (0, 1),
-    "MXBlockA": (0, 16, 32, 64, 128),
-    "MXBlockB": (0, 16, 32, 64, 128),
     "MXScaleFormat": ("Auto", "NoSwizzle", "HostPreSwizzle", "InMemorySwizzle"),
 }
 _TYPES = (
@@ -50,12 +42,8 @@ _TYPES = (
 )  # fmt: skip
 _TYPE_LISTS = ("BiasDataTypeList", "GateResidualDataTypeList")
 _WITHOUT_KERNELS = {
-    "Sparse": "there are no kernels for 2:4 sparsity",
-    "SparseA": "there are no kernels for 2:4 sparsity",
-    **dict.fromkeys(("MXBlockA", "MXBlockB"), "there are no kernels for block-scaled operands"),
     **dict.fromkeys(("SwizzleTensorA", "SwizzleTensorB"), "no kernel reads a pre-swizzled operand"),
-    **dict.fromkeys(("ZeroPadA", "ZeroPadB"), "no kernel pads an operand as a convolution does"),
-    **dict.fromkeys(("MirrorDimsA", "MirrorDimsB"), "no kernel mirrors a summation index"),
+    "ZeroPadB": "as in Tensile, only A is padded",
     **dict.fromkeys(("UseScaleD", "UseScaleDVec"), "D takes one scale, not a vector; use UseScaleCD"),
 }
 # These change no result: a guard that dgelu does not need here, instruction choices, and host-side options.
@@ -75,16 +63,25 @@ _DERIVED = (
 KEYS = {
     *_FLAGS, *_CHOICES, *_TYPES, *_TYPE_LISTS, *_WITHOUT_KERNELS, *HINTS, *_DERIVED, "ActivationType", "NumIndicesC",
     "IndexAssignmentsA", "IndexAssignmentsB", "SetConstStrideA", "SetConstStrideB", "SetConstStrideBias",
-    "ConvolutionConfig",
+    "ConvolutionConfig", "MirrorDimsA", "MirrorDimsB", "ZeroPadA", "MXBlockA", "MXBlockB", "MXBlockFreeA",
+    "MXBlockFreeB",
 }  # fmt: skip
-LITE_KEYS = {"Activation", "UseBias", "UseScaleAB", "UseScaleAlphaVec", "UseE", "GroupedGemm", "SupportUserArgs"}
+LITE_KEYS = {
+    "Activation",
+    "UseBias",
+    "UseScaleAB",
+    "UseScaleAlphaVec",
+    "UseE",
+    "GroupedGemm",
+    "SupportUserArgs",
+    "Sparse",
+}
 
 _FOR_INTEGERS = ("none", "abs", "relu", "leakyrelu", "clippedrelu", "clamp")
 _FORWARD = (*_FOR_INTEGERS, "gelu", "geluscaling", "sigmoid", "tanh", "silu", "swish")
 _BACKWARD = ("none", "dgelu", "drelu")
 _HIPBLASLT = ("none", "relu", "clamp", "gelu", "sigmoid", "silu", "dgelu", "drelu")
 OUR_ACTIVATION = {name: name for name in (*_FORWARD, *_BACKWARD)} | {"gelu": "gelu_tanh", "dgelu": "dgelu_tanh"}
-_INDEX_LETTERS = "ijklmnopqrstuvwxyz"
 
 
 def activation_named(name: object, sets: Sequence[str] = ()) -> str:
@@ -95,118 +92,37 @@ def activation_named(name: object, sets: Sequence[str] = ()) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class TensileType:
-    """Checked, with every default filled in. `options` holds the flags and choices, and `types` the letters."""
+    """`options` holds the flags and choices, and `types` the letters."""
 
     options: dict[str, Any]
     types: dict[str, str]
     bias_types: tuple[str, ...]
     gate_types: tuple[str, ...]
     activation: str
-    indices: tuple[tuple[int, ...], tuple[int, ...]]  # Of A and B, fastest first.
-    output_indices: int
+    indices: Indices
+    convolution: Convolution | None
+    blocks: dict[str, tuple[int, int]]  # For an operand with block scales, the rows and the K that share one.
     constant_strides: dict[str, int]  # By "a.1": position 1 of A.
     refusal: str | None
     dialect: Dialect
 
     @property
-    def index_count(self) -> int:
-        return max(*self.indices[0], *self.indices[1], self.output_indices - 1) + 1
+    def sparse(self) -> str:
+        return ("", "a", "b")[self.options["Sparse"] or int(self.options["SparseA"])]
 
     @property
-    def is_batched(self) -> bool:
-        return self.output_indices == 3
+    def k_multiple(self) -> int:
+        """K must fill whole bytes of packed values and of metadata."""
+        return METADATA_DEPTH if self.sparse else max(K_MULTIPLES.get(self.types[f"DataType{x}"], 1) for x in "AB")
 
     @property
     def name(self) -> str:
         """As Tensile begins it, such as Cijk_Alik_Bljk_HHS_BH."""
-        a, b = ("".join(_INDEX_LETTERS[i] for i in indices) for indices in self.indices)
-        a, b = (text + "C" * self.options[f"ComplexConjugate{side}"] for side, text in (("A", a), ("B", b)))
-        letters = [self.types[key].removesuffix("O") for key in ("DataType", "DestDataType", "ComputeDataType")]
+        a, b = (letters(self.indices.of(x)) + "C" * self.options[f"ComplexConjugate{x.upper()}"] for x in "ab")
+        own = [self.types[key].removesuffix("O") for key in ("DataType", "DestDataType", "ComputeDataType")]
         flags = "B" * self.options["UseBeta"] + "H" * self.options["HighPrecisionAccumulate"]
-        types = letters[0] + flags if len(set(letters)) == 1 else f"{''.join(letters)}_{flags}".rstrip("_")
-        return f"C{_INDEX_LETTERS[: self.output_indices]}_A{a}_B{b}_{types}"
-
-    def kinds(self, target: Target, bias_types: Sequence[str] = (), sides: Sequence[int] = ()) -> list[ProblemType]:
-        """For any size and alignment. `bias_types` and `sides` narrow the run-time choices."""
-        if self.refusal:
-            raise Unsupported(self.refusal)
-        choices = product(bias_types or self.bias_types, sides or (0, 1), self.gate_types)
-        try:
-            found = [self._kind(target, self._epilogue(target, *choice)).for_any_size() for choice in choices]
-        except InvalidInput as error:
-            raise Unsupported(str(error)) from error
-        return list(dict.fromkeys(found))
-
-    def _kind(self, target: Target, epilogue: Epilogue) -> ProblemType:
-        options, fields = self.options, dict[str, Any]()
-        strided = options["UseInitialStridesAB"] or options["UseInitialStrides"]
-        for side, free, indices in zip("ab", "mn", self.indices, strict=True):
-            stored = stored_as(dtype_of(self.types[f"DataType{side.upper()}"], target))
-            factor = dtype_of(self.types[f"MacDataType{side.upper()}"], target)
-            if factor is F32 and self.types["F32XdlMathOp"] == "X":
-                factor = TF32
-            if factor is F16 and (options["Fp16AltImpl"] or options["Fp16AltImplRound"]):
-                factor, fields["input_rounding"] = BF16, "ties_to_zero" if options["Fp16AltImplRound"] else "truncate"
-            fields[side] = Tensor(stored, "k" + free if indices[0] < 2 else free + "k", strided=strided)
-            fields[f"multiply_{side}"] = None if factor is stored else factor
-            fields[f"conjugate_{side}"] = options[f"ComplexConjugate{side.upper()}"] and stored.kind == "complex"
-        compute = self.types["ComputeDataType"]
-        if compute == "H":
-            fields["accumulate"] = F16
-        kind = ProblemType(
-            **fields,
-            d=self._like_d(target, self.types["DestDataType"]),
-            epilogue=epilogue,
-            batching=self._batching,
-            compute=F32 if compute == "S" and self.types["DataType"] == "I8" else None,
-        )
-        if dtype_of(compute, target) not in (kind.compute_type, kind.acc_type):
-            raise Unsupported(f"a sum in {kind.acc_type} cannot have ComputeDataType {compute}")
-        return kind
-
-    @property
-    def _batching(self) -> Batching:
-        if self.options["GroupedGemm"]:
-            return "list"
-        return "single" if not self.is_batched else "strided" if self.options["StridedBatched"] else "pointers"
-
-    def _like_d(self, target: Target, letters: str) -> Tensor:
-        strided = self.options["UseInitialStridesCD"] or self.options["UseInitialStrides"]
-        return Tensor(stored_as(dtype_of(letters, target)), "nm", strided=strided)
-
-    def _epilogue(self, target: Target, bias_type: str, side: int, gate_type: str) -> Epilogue:
-        options, steps = self.options, dict[str, Any]()
-        scalar = F32 if self.types["ComputeDataType"] == "H" else dtype_of(self.types["ComputeDataType"], target)
-
-        def along(key: str) -> str:
-            return "mn"[side if options[key] == 3 else options[key] - 1]
-
-        if options["UseBeta"]:
-            steps["c"] = self._like_d(target, self.types["DestDataType"])
-        if options["UseScaleAB"]:
-            axes = ("m", "n") if options["UseScaleAB"] == "Vector" else ("", "")
-            steps |= {"scale_a": Tensor(scalar, axes[0]), "scale_b": Tensor(scalar, axes[1])}
-        if options["UseScaleCD"]:
-            steps |= {"scale_c": Tensor(scalar, "") if options["UseBeta"] else None, "scale_d": Tensor(scalar, "")}
-        if options["UseScaleAlphaVec"]:
-            steps["alpha_vector"] = Tensor(scalar, along("UseScaleAlphaVec"))
-        if options["UseBias"] and options["Gradient"]:
-            source = options["BiasSrc"].lower()
-            axis = {"a": "m", "b": "n"}.get(source) or along("UseBias")
-            steps |= {"bias_gradient": Tensor(dtype_of(bias_type, target), axis), "bias_source": source}
-        elif options["UseBias"]:
-            steps["bias"] = Tensor(dtype_of(bias_type, target), along("UseBias"))
-        if activations := tuple(Activation(OUR_ACTIVATION[name]) for name in self.activations):
-            steps["activations"] = activations
-        # Going backward, Tensile turns E on for an activation and off without one.
-        if bool(activations) if options["Gradient"] else options["UseE"]:
-            steps["aux"] = self._like_d(target, self.types["DataTypeE"])
-        if options["OutputAmaxD"]:
-            steps["amax"] = Tensor(dtype_of(self.types["DataTypeAmaxD"], target), "")
-        if options["UseGateResidual"]:
-            steps["gate"] = self._like_d(target, gate_type)
-        rounds = options["StochasticRounding"] and dtype_of(self.types["DestDataType"], target).is_fp8
-        return Epilogue(alpha=True, stochastic_rounding=rounds, **steps)
+        types = own[0] + flags if len(set(own)) == 1 else f"{''.join(own)}_{flags}".rstrip("_")
+        return f"C{LETTERS[: self.indices.outputs]}_A{a}_B{b}_{types}"
 
     @property
     def activations(self) -> tuple[str, ...]:
@@ -223,11 +139,15 @@ def read_type(entry: Map, dialect: Dialect) -> TensileType:
     options = {key: entry.flag(key, default) for key, default in _FLAGS.items()}
     options |= {key: entry.choice(key, choices) for key, choices in _CHOICES.items()}
     types = _types(entry, options, dialect)
-    wide = [types[key] for key in ("ComputeDataType", "DestDataType", "DataTypeA") if "8" not in types[key]]
+    wide = [own for key in ("ComputeDataType", "DestDataType", "DataTypeA") if (own := types[key]).isalpha()]
     with entry.at("ActivationType"):
         named = entry.get("ActivationType") or "all"
         activation = activation_named(named, ("all", "hipblaslt_all")) if options["Activation"] else "none"
-    indices, output_indices = _indices(entry, options)
+    operation, convolution = options["OperationType"], None
+    if operation.startswith("Convolution") and "IndexAssignmentsA" not in entry:  # A logic file has its contraction.
+        convolution = read_convolution(entry, operation.removeprefix("Convolution"))
+        options["UseBeta"] = entry.flag("UseBeta")
+    indices = convolution.indices if convolution else read_indices(entry, is_gemm=operation == "GEMM")
     parsed = TensileType(
         options=options,
         types=types,
@@ -235,7 +155,8 @@ def read_type(entry: Map, dialect: Dialect) -> TensileType:
         gate_types=type_list(entry, "GateResidualDataTypeList", dialect) or (types["DestDataType"],),
         activation=activation,
         indices=indices,
-        output_indices=output_indices,
+        convolution=convolution,
+        blocks=dict(_blocks(entry)),
         constant_strides=dict(_constant_strides(entry, indices)),
         refusal=None,
         dialect=dialect,
@@ -265,36 +186,34 @@ def _types(entry: Map, options: dict[str, Any], dialect: Dialect) -> dict[str, s
     elif compute not in "SDCZ" and (options["HighPrecisionAccumulate"] or (data, compute) != ("H", "H")):
         compute = "S"  # Older files name the narrow type here, and mean f32.
     defaults = {"DataTypeE": output, "DataTypeAmaxD": "S", "F32XdlMathOp": "S", "ActivationComputeDataType": compute}
+    defaults |= {"DataTypeMXSA": "E8", "DataTypeMXSB": "E8"}
     types = defaults | types | {"ComputeDataType": compute}
     return types | {key: for_operand(types[key], "b") for key in ("DataTypeE", "DataTypeAmaxD")}
 
 
-def _indices(entry: Map, options: dict[str, Any]) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], int]:
-    if options["OperationType"] != "TensorContraction" and not entry.get("ConvolutionConfig"):
-        k, batch = (3, (2,)) if options["Batched"] else (2, ())
-        a, b = (k, 0) if options["TransposeA"] else (0, k), (1, k) if options["TransposeB"] else (k, 1)
-        return ((*a, *batch), (*b, *batch)), 2 + len(batch)
-    lists, count = [], entry.integer("NumIndicesC", 2)
-    for key, default in (("IndexAssignmentsA", [0, 2]), ("IndexAssignmentsB", [1, 2])):
-        items = entry.listed(key) or default
-        if not all(type(i) is int and 0 <= i < len(_INDEX_LETTERS) for i in items) or len(set(items)) < len(items):
-            raise entry.error(f"{key} must list distinct index numbers below {len(_INDEX_LETTERS)}", key)
-        lists.append(tuple(items))
-    first, second = map(set, lists)
-    used = first | second
-    if used != set(range(len(used))) or not 0 < count < len(used) or any(i >= count for i in first ^ second):
-        raise entry.error(
-            "each index below NumIndicesC must be in A or B, and each one above it, which is summed, in both",
-            "IndexAssignmentsA",
-        )
-    return (lists[0], lists[1]), count
+def _blocks(entry: Map) -> Iterator[tuple[str, tuple[int, int]]]:
+    for side in "AB":
+        value = entry.get(f"MXBlock{side}") or 0
+        block = value if isinstance(value, list) else [entry.integer(f"MXBlockFree{side}", 1) or 1, value]
+        if list(map(type, block)) != [int, int] or not 0 <= min(block) <= max(block) <= 1024:
+            raise entry.error(
+                f"MXBlock{side} is {shown(value)}; it takes the length of a block, such as 32, or [rows, length]",
+                f"MXBlock{side}",
+            )
+        if block[1]:
+            yield side.lower(), (block[0], block[1])
 
 
-def _constant_strides(entry: Map, indices: Sequence[tuple[int, ...]]) -> Iterator[tuple[str, int]]:
-    for side, own in zip("AB", indices, strict=True):
+def _constant_strides(entry: Map, indices: Indices) -> Iterator[tuple[str, int]]:
+    for side, own in (("A", indices.a), ("B", indices.b)):
         key = f"SetConstStride{side}"
         for pair in entry.listed(key):
-            if not (isinstance(pair, list) and list(map(type, pair)) == [int, int] and pair[0] in own and pair[1] >= 0):
+            if not (
+                isinstance(pair, list)
+                and list(map(type, pair)) == [int, int]
+                and pair[0] in own
+                and 0 <= pair[1] <= 2**48
+            ):
                 raise entry.error(f"{key} takes [index, stride] for an index of {side}, not {shown(pair)}", key)
             yield f"{side.lower()}.{own.index(pair[0])}", pair[1]
     if [2, 0] in entry.listed("SetConstStrideBias"):
@@ -306,13 +225,14 @@ def _refusals(parsed: TensileType, entry: Map) -> Iterator[str]:
     yield from (f"{reason} ({key})" for key, reason in _WITHOUT_KERNELS.items() if entry.get(key))
     operands = ("DataTypeA", "DataTypeB", "MacDataTypeA", "MacDataTypeB", "DestDataType")
     yield from filter(None, (refusal_of(types[key]) for key in operands))
-    if options["OperationType"].startswith("Convolution"):
-        yield "there are no kernels for convolutions"
-    k, batch = (3, (2,)) if parsed.is_batched else (2, ())
-    is_product = (own in ((free, k, *batch), (k, free, *batch)) for free, own in enumerate(parsed.indices))
-    if parsed.output_indices not in (2, 3) or not all(is_product):
-        yield "there are no kernels for tensor contractions, other than those that are one batched matrix product"
-    if not options["StridedBatched"] and not parsed.is_batched:
+    for side in parsed.blocks:
+        if types[key := f"DataTypeMXS{side.upper()}"] not in ("E8", "S"):
+            yield f"block scales are E8 or S, not {types[key].removesuffix('O')} ({key})"
+    if parsed.convolution and parsed.convolution.refusal:
+        yield parsed.convolution.refusal
+    if not parsed.indices.is_product and (options["GroupedGemm"] or not options["StridedBatched"]):
+        yield "a contraction takes strided batches; drop GroupedGemm and StridedBatched"
+    if not options["StridedBatched"] and parsed.indices.outputs < 3:
         yield "StridedBatched: False needs Batched: True"
     if not options["Fp32toFp8SWClip"] and types["DestDataType"][:2] in ("F8", "B8"):
         yield "fp8 results are always clamped; drop Fp32toFp8SWClip: False"

@@ -1,14 +1,17 @@
 """Our problem types and solutions under Tensile's names, as far as it has names for them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from gemmsmith.formats.tensile.data_types import number_for
 from gemmsmith.formats.tensile.problem_type import OUR_ACTIVATION
+from gemmsmith.formats.tensile.size import Size
 from gemmsmith.problem import ProblemType, Tensor
+from gemmsmith.problem.contraction import AXES, Contraction
 from gemmsmith.problem.dtypes import F16, F32, TF32, stored_as
 from gemmsmith.solution import Solution
 from gemmsmith.solution.tensile_predicates import MULTIPLES
-from gemmsmith.solution.tensile_table import NAMES
+from gemmsmith.solution.tensile_table import NAMES, OPERAND_SETS
 from gemmsmith.targets import Target
 
 _SYNONYMS = ("GlobalLoadVectorWidthA", "GlobalLoadVectorWidthB")
@@ -52,7 +55,53 @@ def type_record(kind: ProblemType) -> dict[str, Any]:
         "OutputAmaxD": epilogue.amax is not None,
         "UseGateResidual": epilogue.gate is not None,
         "StochasticRounding": epilogue.stochastic_rounding,
+        **dict(_encoding(kind)),
+        **(_contraction(kind.contraction) if kind.contraction else {}),
     }
+
+
+def _encoding(kind: ProblemType) -> Iterator[tuple[str, Any]]:
+    for side, factor in zip("AB", kind.factor_types, strict=True):
+        if kind.is_encoded:
+            yield f"MacDataType{side}", number_for(stored_as(factor))
+        if scales := kind.scales(side.lower()):
+            yield f"MXBlock{side}", scales.depth
+            yield f"MXBlockFree{side}", scales.rows
+            yield f"DataTypeMXS{side}", number_for(scales.tensor.dtype)
+    if kind.metadata:
+        yield "Sparse", " ab".index(kind.sparse)
+        yield "MetadataLayout", int(kind.metadata.fastest != "k")
+
+
+def _numbered(contraction: Contraction) -> list[tuple[str, str]]:
+    """The axis and letter of each of Tensile's indices. An axis with no index gets one of size 1."""
+    axis_of = {letter: axis for axis in AXES for letter in contraction.along(axis)}
+    pairs = [(axis_of[letter], letter) for letter in dict.fromkeys((*contraction.d[::-1], *axis_of))]
+    pairs += [(axis, "") for axis in "mnk" if not contraction.along(axis)]
+    return sorted(pairs, key=lambda pair: pair[0] == "k")
+
+
+def _contraction(contraction: Contraction) -> dict[str, Any]:
+    numbered, record = _numbered(contraction), dict[str, Any](OperationType="TensorContraction")
+    number = {letter: index for index, (_, letter) in enumerate(numbered)}
+    summed = [index for index, (axis, _) in enumerate(numbered) if axis == "k"]
+    for side, other in (("a", "n"), ("b", "m")):
+        own = [number[letter] for letter in reversed(contraction.indices_of(side))]
+        own += [index for index, (axis, _) in enumerate(numbered) if axis != other and index not in own]
+        mirrored = [number[letter] for letter in getattr(contraction, f"mirrored_{side}")]
+        record[f"IndexAssignments{side.upper()}"] = own
+        record[f"MirrorDims{side.upper()}"] = [index for index in summed if index in mirrored]
+    pairs = (sorted(map(number.__getitem__, each.indices)) for each in contraction.padded if each.side == "a")
+    record["ZeroPadA"] = [[*pair, -1, -1] for pair in pairs if [numbered[i][0] for i in pair] == ["m", "k"]]
+    return record | {"NumIndicesC": summed[0]}
+
+
+def size_record(kind: ProblemType, size: Size) -> list[int]:
+    """By index. A library keeps only M, N, K and the batch of a contraction, so each goes to its fastest index."""
+    if contraction := kind.contraction:
+        fastest = {axis: contraction.along(axis)[:1] for axis in AXES}
+        return [getattr(size, axis) if letter == fastest[axis] else 1 for axis, letter in _numbered(contraction)]
+    return [size.m, size.n, size.k] if kind.batching == "single" else [size.m, size.n, size.batch, size.k]
 
 
 def _direction(vector: Tensor | None) -> int:
@@ -82,6 +131,13 @@ def solution_record(solution: Solution, target: Target) -> dict[str, Any]:
         "StoreVectorWidth": solution.store_width or -1,
         "StoreRemapVectorWidth": (solution.store_width or -1) if solution.store == "remap" else 0,
     }
+    if solution.loop == "copy_engine" and target.copy_engine == "tdm":
+        names |= {
+            "TDMInst": OPERAND_SETS.index(solution.engine_operands),
+            "TDMSplit": solution.engine_split,
+            "TDMIterateMode": OPERAND_SETS.index(solution.engine_iterate),
+            "ClusterDim": [solution.cluster_m, solution.cluster_n],
+        }
     names |= {f"UnrollMajorLDS{s}": own for s in "AB" if (own := solution.of("k_major", s.lower())) is not None}
     names |= {
         MULTIPLES[axis]: n for axis, relation, n in solution.requires if relation == "multiple" and axis in MULTIPLES

@@ -5,7 +5,9 @@ import io
 from collections.abc import Sequence
 
 from gemmsmith.formats.tensile.conditions import Conditions
-from gemmsmith.formats.tensile.sizes import Size
+from gemmsmith.formats.tensile.indices import LETTERS
+from gemmsmith.formats.tensile.records import size_record
+from gemmsmith.formats.tensile.size import IndexedSize, Size
 from gemmsmith.problem import ProblemType
 
 Row = tuple[Size, Sequence[float | None]]  # Each solution's microseconds; None if it failed or cannot serve the size.
@@ -17,10 +19,10 @@ def results_csv(
     """`names` are ours, so they hold nothing that a spreadsheet would evaluate."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    axes = ("m", "n", "k") if kind.batching == "single" else ("m", "n", "batch", "k")
+    by_index = [size.extents if isinstance(size, IndexedSize) else size_record(kind, size) for size, _ in rows]
     unit, divisor = ("GFlopsPerCU", compute_units) if conditions.per_compute_unit else ("GFlops", 1)
     winners = ("WinnerGFlops", "WinnerTimeUS", "WinnerIdx", "WinnerName") if conditions.exports_winner else ()
-    sizes = [f"Size{letter}" for letter in "IJKL"[: len(axes)]]
+    sizes = [f"Size{letter}" for letter in LETTERS.upper()[: len(by_index[0])]]
     writer.writerow([unit, *sizes, "LDD", "LDC", "LDA", "LDB", "TotalFlops", *winners, *names])
     for number, (size, times) in enumerate(rows):
         flops = size.problem(kind).flops
@@ -28,6 +30,5 @@ def results_csv(
         leading = [size.element_strides(kind, name if name in kind.tensors else "d")[1] for name in "dcab"]
         time, best = min(((time, at) for at, time in enumerate(times) if time), default=(-1.0, -1))
         winner = [speeds[best], f"{time:.6g}", best, names[best]] if best >= 0 else [-1, -1, -1, ""]
-        extents = [getattr(size, axis) for axis in axes]
-        writer.writerow([number, *extents, *leading, flops, *winner[: len(winners)], *speeds])
+        writer.writerow([number, *by_index[number], *leading, flops, *winner[: len(winners)], *speeds])
     return text.getvalue()

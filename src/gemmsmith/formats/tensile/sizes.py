@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.tensile.document import Map, shown
 from gemmsmith.formats.tensile.problem_type import TensileType
-from gemmsmith.problem import Problem, ProblemType
+from gemmsmith.formats.tensile.size import IndexedSize, Size
 from gemmsmith.problem.problem import MAX_SIZE
 
 MAX_SIZES = 1_000_000  # In one search.
@@ -24,37 +25,19 @@ _EXACT_KEYS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
-class Size:
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    strides: tuple[tuple[str, int], ...] = ()  # In elements, by "a.1": position 1 of A, fastest first.
-
-    @staticmethod
-    def of(problem: Problem) -> "Size":
-        return Size(problem.m, problem.n, problem.k, problem.batch)
-
-    def problem(self, kind: ProblemType) -> Problem:
-        return Problem(kind, self.m, self.n, self.k, self.batch)
-
-    def element_strides(self, kind: ProblemType, name: str) -> tuple[int, int, int]:
-        """Of a matrix: fastest, leading and batch. As in Tensile, a leading dimension that is too small is raised."""
-        given, (slow, fast) = dict(self.strides), (getattr(self, axis) for axis in kind.tensors[name].axes)
-        step = given.get(f"{name}.0", 1)
-        leading = max(given.get(f"{name}.1", 0), step * fast, 1)
-        return step, leading, given.get(f"{name}.2", leading * slow)
-
-
 @dataclass(frozen=True)
 class _Range:
     axes: tuple[Sequence[int] | int, ...]  # An int is the index that this one equals.
     strides: tuple[tuple[str, int], ...] = ()
+    pads: tuple[tuple[int, int], ...] = ()
 
     @property
     def count(self) -> int:
         return math.prod(len(axis) for axis in self.axes if not isinstance(axis, int))
+
+    def resolved(self, axis: int) -> Sequence[int]:
+        own = self.axes[axis]
+        return self.resolved(own) if isinstance(own, int) else own
 
     def __iter__(self) -> Iterator[list[int]]:
         for values in product(*((0,) if isinstance(axis, int) else axis for axis in reversed(self.axes))):
@@ -74,39 +57,70 @@ class Sizes:
         return sum(part.count for part in self.ranges)
 
     def __iter__(self) -> Iterator[Size]:
-        kind, count = self.type, self.type.index_count
-        fastest = {"a.1": kind.indices[0][0], "b.1": kind.indices[1][0], "c.1": 0, "d.1": 0}
+        indices, multiple = self.type.indices, self.type.k_multiple
+        count, is_product = indices.count, indices.is_product
+        fastest = {key: indices.of(key[0])[0] for key in _LEADING}
         for part in self.ranges:
             for values in part:
-                strides = dict(zip(_LEADING, values[count:], strict=False)) | dict(part.strides)
+                leading = dict(zip(_LEADING, values[count:], strict=False))
                 for key, index in fastest.items() if self.least else ():
-                    strides[key] = max(strides.get(key, 0), self.least[index])
-                batch = values[2] if kind.is_batched else 1
-                strides |= kind.constant_strides
-                yield Size(values[0], values[1], values[count - 1], batch, tuple(strides.items()))
+                    leading[key] = max(leading.get(key, 0), self.least[index])
+                strides = {key: max(stride, values[fastest[key]]) for key, stride in leading.items()}
+                strides |= dict(part.strides) | self.type.constant_strides
+                if is_product:
+                    k, batch = round_up(values[count - 1], multiple), values[2] if count == 4 else 1
+                    yield Size(values[0], values[1], k, batch, tuple(strides.items()))
+                else:
+                    yield IndexedSize.made(indices, values[:count], strides, part.pads)
+
+    @property
+    def rounds_k(self) -> bool:
+        multiple, last = self.type.k_multiple, self.type.indices.count - 1
+        return multiple > 1 and any(k % multiple for part in self.ranges for k in part.resolved(last))
 
 
 def read_sizes(holder: Map, key: str, kind: TensileType) -> Sizes:
     ranges, exact, least = list[_Range](), list[_Range](), tuple[int, ...]()
-    room = MAX_SIZES
+    room, count = MAX_SIZES, kind.indices.count
     for entry in holder.maps(key):
-        entry.only("kind of size", ("Exact", "Range", "MinStride", "Conv"))
+        entry.only("kind of size", ("Conv",) if kind.convolution else ("Exact", "Range", "MinStride"))
         for name, value in entry.items():
             with entry.at(name):
                 if name == "MinStride":
                     if least:
                         raise InvalidInput("MinStride is given twice; keep one")
-                    least = _numbers(name, value, (kind.index_count, kind.index_count + 4))
-                elif name == "Conv" and not kind.refusal:
-                    raise InvalidInput("Conv sizes need a convolution; use Exact or Range")
-                elif name != "Conv":
-                    part = _range(value, kind.index_count) if name == "Range" else _exact(value, kind)
+                    least = _numbers(name, value, (count, count + 4))
+                elif not kind.convolution:
+                    part = _range(value, count) if name == "Range" else _exact(value, kind)
+                    _check_contraction(part, kind)
                     (ranges if name == "Range" else exact).append(part)
                     if (room := room - part.count) < 0:
                         raise _too_many()
-    if not ranges and not exact:
-        ranges = [_Range(((64, 128, 256, 448), 0, *([(1,)] * kind.is_batched), 0))]  # Tensile's default.
-    return Sizes(kind, (*ranges, *exact), least)
+                elif not kind.refusal:
+                    exact.append(_only(kind.convolution.size(entry.section(name))))
+    return Sizes(kind, (*ranges, *exact) or _unstated(holder, kind), least)
+
+
+def _only(size: IndexedSize) -> _Range:
+    return _Range(tuple((extent,) for extent in size.extents), size.strides, size.pads)
+
+
+def _unstated(holder: Map, kind: TensileType) -> tuple[_Range, ...]:
+    indices = kind.indices
+    if kind.convolution:
+        return () if kind.refusal else (_only(kind.convolution.example(holder)),)
+    if indices.is_product:
+        return (_Range(((64, 128, 256, 448), 0, *([(1,)] * (indices.outputs - 2)), 0)),)  # Tensile's default.
+    first = [index for axis in "mnk" for index in indices.along(axis)[:1]]
+    return (_Range(tuple((64,) if index in first else (2,) for index in range(indices.count))),)
+
+
+def _check_contraction(part: _Range, kind: TensileType) -> None:
+    indices = kind.indices
+    if not part.pads and any(-1 in pad[2:] for pad in indices.pads):
+        raise InvalidInput("ZeroPadA leaves a pad open, so each size is an Exact map with padStartA and padEndA")
+    if not indices.is_product:
+        IndexedSize.made(indices, [part.resolved(index)[-1] for index in range(indices.count)], {})
 
 
 def _too_many() -> InvalidInput:
@@ -123,7 +137,7 @@ def _numbers(name: str, value: Any, lengths: Sequence[int], low: int = 0, high: 
 
 
 def _exact(value: Any, kind: TensileType) -> _Range:
-    count = kind.index_count
+    count = kind.indices.count
     if not isinstance(value, Map):
         numbers = _numbers("Exact", value, (count, count + 4))
         return _Range(tuple((number,) for number in numbers))
@@ -133,9 +147,21 @@ def _exact(value: Any, kind: TensileType) -> _Range:
         if value.get(f"strides{name}") is not None:
             steps = _numbers(f"strides{name}", value[f"strides{name}"], range(1, count + 1), -1, 2**48)
             strides += [(f"{name.lower()}.{position}", step) for position, step in enumerate(steps) if step >= 0]
-    if not kind.refusal and (padded := [key for key in value if key.startswith("pad") and value[key]]):
-        raise value.error(f"{padded[0]} needs ZeroPad in the problem type", padded[0])
-    return _Range(tuple((size,) for size in _numbers("sizes", value.get("sizes"), (count,))), tuple(strides))
+    sizes = _numbers("sizes", value.get("sizes"), (count,))
+    return _Range(tuple((size,) for size in sizes), tuple(strides), () if kind.refusal else _pads(value, kind))
+
+
+def _pads(size: Map, kind: TensileType) -> tuple[tuple[int, int], ...]:
+    pads, columns = kind.indices.pads, []
+    for key in ("padStartB", "padEndB", *(() if pads else ("padStartA", "padEndA"))):
+        if size.get(key):
+            raise size.error(f"{key} needs ZeroPad{key[-1]} in the problem type", key)
+    for key, fixed in (("padStartA", [pad.start for pad in pads]), ("padEndA", [pad.end for pad in pads])):
+        given = _numbers(key, size[key], (len(pads),)) if size.get(key) else fixed
+        if any(own < 0 or stated not in (-1, own) for own, stated in zip(given, fixed, strict=True)):
+            raise size.error(f"ZeroPadA has {fixed} for {key}; give a number for each -1, and repeat the others", key)
+        columns.append(given)
+    return tuple(zip(*columns, strict=True))
 
 
 def _range(value: Any, count: int) -> _Range:
