@@ -89,7 +89,9 @@ def _check_workspace(prepared: Prepared, conditions: Conditions) -> None:
 
 
 def _call(job: Job, kind: ProblemType, size: Size, conditions: Conditions, scalars: Mapping[str, complex]) -> HostCall:
-    needs = {subject: value for subject, relation, value in requirements(job.solution) if relation == "=="}
+    needs: dict[str, float] = {
+        subject: value for subject, relation, value in requirements(job.solution) if relation == "=="
+    }
     call = sample_as_stated(kind, size, needs, conditions.seed, scalars)
     arrays = dict(call.arrays)
     for name, value in conditions.constants.items():

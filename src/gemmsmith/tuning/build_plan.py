@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -133,8 +133,8 @@ def _logic_section(logic: Logic, target: Target | None, index: int | None) -> Se
 
 def _unlisted(kind: ProblemType) -> list[Size]:
     """For a solution that no row names."""
-    lacking = [axis for axis in "mn" if kind.contraction and not kind.contraction.along(axis)]
-    return [replace(size, **dict.fromkeys(lacking, 1)) for size in (Size(1000, 520, 1096), Size(2048, 1024, 4096))]
+    m, n = (bool(not kind.contraction or kind.contraction.along(axis)) for axis in "mn")
+    return [Size(1000 if m else 1, 520 if n else 1, 1096), Size(2048 if m else 1, 1024 if n else 1, 4096)]
 
 
 def _logic_outcomes(ours: Imported, label: str, indices: Sequence[int]) -> Outcomes:

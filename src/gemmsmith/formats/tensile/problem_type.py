@@ -136,7 +136,7 @@ class TensileType:
 
 def read_type(entry: Map, dialect: Dialect) -> TensileType:
     """Keys that are not in `KEYS` are for the caller to judge."""
-    options = {key: entry.flag(key, default) for key, default in _FLAGS.items()}
+    options: dict[str, Any] = {key: entry.flag(key, default) for key, default in _FLAGS.items()}
     options |= {key: entry.choice(key, choices) for key, choices in _CHOICES.items()}
     types = _types(entry, options, dialect)
     wide = [own for key in ("ComputeDataType", "DestDataType", "DataTypeA") if (own := types[key]).isalpha()]
