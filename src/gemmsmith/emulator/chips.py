@@ -30,6 +30,8 @@ class Chip:
     invalidates: tuple[str, ...] = ("buffer_wbinvl1",)  # All that an acquire takes.
     transcendental_hazard: bool = False
     replays: bool = False  # XNACK: a page fault makes it run a whole clause of memory instructions again.
+    has_clusters: bool = False
+    quick_narrow_wmma: bool = False  # A later stepping of gfx1250, on which fp8 and fp4 take half as long.
 
 
 _GFX900 = Chip(generation=9, largest_count={"vmcnt": 63, "lgkmcnt": 15})
@@ -65,7 +67,13 @@ CHIPS = {
     "gfx1200": _GFX1200,
     "gfx1201": _GFX1200,
     "gfx1250": replace(
-        _GFX1200, generation=12.5, lds_bytes=320 * KIB, lds_banks=64, even_tuples=True, writes_back=True
+        _GFX1200,
+        generation=12.5,
+        lds_bytes=320 * KIB,
+        lds_banks=64,
+        even_tuples=True,
+        writes_back=True,
+        has_clusters=True,
     ),
 }
 

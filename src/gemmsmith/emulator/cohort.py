@@ -16,9 +16,11 @@ from gemmsmith.emulator.registers import EXEC, NULL, SCALARS, Register
 from gemmsmith.emulator.undefined import POISON, Undefined
 
 if TYPE_CHECKING:
+    from gemmsmith.emulator.clusters import Clusters
     from gemmsmith.emulator.hazards import Pipeline
     from gemmsmith.emulator.lds import Access, Lds
     from gemmsmith.emulator.ordering import Clock, SharedMemory
+    from gemmsmith.emulator.replay import Replay
 
 
 def lanes_of(words: Array) -> Array:
@@ -28,14 +30,21 @@ def lanes_of(words: Array) -> Array:
 
 class Cohort:
     def __init__(
-        self, groups: Array, shape: tuple[int, int, int], lds: "Lds", memory: "SharedMemory", pipeline: "Pipeline"
+        self,
+        groups: Array,
+        shape: tuple[int, int, int],
+        lds: "Lds",
+        clusters: "Clusters",
+        memory: "SharedMemory",
+        pipeline: "Pipeline",
     ) -> None:
         """All waves of `groups`. `shape` is the vector registers, the waves of one group, and the lanes."""
         registers, waves, self.lanes = shape
         self.groups, self.waves = np.repeat(groups, waves), np.tile(np.arange(waves), len(groups))
         self.slots = np.repeat(np.arange(len(groups)), waves)  # Which part of `lds` each wave has.
-        self.lds, self.memory, self.pipeline = lds, memory, pipeline
-        self.pc = self.executed = 0
+        self.lds, self.clusters, self.memory, self.pipeline = lds, clusters, memory, pipeline
+        self.replay: Replay | None = None
+        self.pc = self.executed = self.cluster_waits = 0
         self.s = np.full((SCALARS, len(self)), POISON, np.uint32)
         self.s[NULL] = 0
         self.v = np.full((registers, len(self), self.lanes), POISON, np.uint32)
@@ -56,7 +65,7 @@ class Cohort:
         part.groups, part.waves, part.slots = self.groups[waves], self.waves[waves], self.slots[waves]
         part.s, part.v = self.s.compress(waves, axis=1), self.v.compress(waves, axis=1)
         part.counters, part.undefined = self.counters.copy(), self.undefined.part(waves)
-        part.pipeline, part.laps = self.pipeline.copy(), {}
+        part.pipeline, part.replay, part.laps = self.pipeline.copy(), self.replay and self.replay.copy(), {}
         part.accesses = [access.part(waves) for access in self.accesses]
         part.copies = [access.part(waves) for access in self.copies]
         part.polls, part.write_backs = list(self.polls), list(self.write_backs)

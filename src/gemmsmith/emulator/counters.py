@@ -22,6 +22,7 @@ class Counters:
         self._awaited = dict.fromkeys(QUEUES, 0)
         self.finished = dict.fromkeys(QUEUES, 0)
         self.pending = 0  # Every register that a load has yet to fill.
+        self.newest = Ticket("load", 0)
 
     def copy(self) -> "Counters":
         twin = Counters()
@@ -33,7 +34,8 @@ class Counters:
         self._in_flight[queue].append((results, line))
         self._awaited[queue] |= results
         self.pending |= results
-        return Ticket(queue, self.finished[queue] + len(self._in_flight[queue]))
+        self.newest = Ticket(queue, self.finished[queue] + len(self._in_flight[queue]))
+        return self.newest
 
     def wait(self, queue: str, left: int) -> None:
         operations = self._in_flight[queue]

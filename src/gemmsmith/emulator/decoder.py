@@ -12,8 +12,6 @@ no operand or modifier was passed over.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +24,7 @@ from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.parser import Instruction, Operand
 from gemmsmith.emulator.registers import VCC, Register
+from gemmsmith.emulator.steps import Run, Step, Unit
 
 U8, U16, U32, U64 = np.uint8, np.uint16, np.uint32, np.uint64
 I8, I16, I32, I64 = np.int8, np.int16, np.int32, np.int64
@@ -38,55 +37,8 @@ TYPES: dict[str, Any] = {
 _FLOATS = (F16, BF16, F32, F64)
 _FIELDS = {**{f"BYTE_{i}": (8 * i, 8) for i in range(4)}, "WORD_0": (0, 16), "WORD_1": (16, 16), "DWORD": (0, 32)}
 
-Run = Callable[[Cohort], Any]
 Reader = Callable[[Cohort], Array]
 Writer = Callable[[Cohort, Array], None]
-
-
-class Unit(Enum):
-    SALU = auto()
-    VALU = auto()
-    MATRIX = auto()
-    SCALAR_LOAD = auto()
-    MEMORY = auto()
-    LDS = auto()
-    WAIT = auto()
-    BRANCH = auto()  # `run` says which waves take it.
-    BARRIER = auto()
-    END = auto()
-
-
-@dataclass(frozen=True)
-class Multiply:
-    """What the hazard rules ask of a matrix instruction."""
-
-    size: int
-    inputs: str  # The wider of its input types.
-    passes: int
-    factors: int  # The registers of A and B, and of their scales or indices.
-    addend: int
-
-
-def _nothing(c: Cohort) -> None:
-    pass
-
-
-@dataclass(slots=True)
-class Step:
-    line: int
-    opcode: str
-    unit: Unit
-    run: Run = _nothing
-    reads: int = 0
-    writes: int = 0
-    merges: bool = False  # It keeps part of what its result held.
-    queue: str | None = None  # The queue with whose loads its own land in order.
-    label: str = ""  # Where a branch goes.
-    traits: frozenset[str] = frozenset()
-    multiply: Multiply | None = None
-    states: int = 1  # Wait states that it fills.
-    held: int = 0  # Registers that it needs for longer than usual: a wide store's data, a lane select.
-    reach: int = 0  # The most wait states that anything after it may need.
 
 
 @lru_cache(maxsize=4096)
@@ -124,6 +76,10 @@ class Decoder:
             raise Fault("unsupported", f"{self.step.opcode} does not take {what} in the emulator")
         self.step.run = run
         return self.step
+
+    def require(self, is_there: bool) -> None:
+        if not is_there:
+            raise Fault("unknown instruction", f"this chip has no {self.step.opcode}")
 
     def mark(self, trait: str) -> None:
         self.step.traits |= {trait}

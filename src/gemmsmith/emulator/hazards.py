@@ -7,7 +7,6 @@ vector instructions count. The figures are those that LLVM 22's hazard recognise
 import copy
 
 from gemmsmith.emulator.chips import Chip
-from gemmsmith.emulator.decoder import Multiply, Step, Unit
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.registers import (
     ACCUMULATORS,
@@ -19,6 +18,7 @@ from gemmsmith.emulator.registers import (
     VCC_BITS,
     first_name,
 )
+from gemmsmith.emulator.steps import Multiply, Step, Unit
 
 _VECTOR = (Unit.VALU, Unit.MATRIX)
 _MEMORY = (Unit.MEMORY, Unit.LDS)
@@ -106,15 +106,11 @@ def _gfx9_distance(chip: Chip, first: Step, second: Step) -> int:
     return 1 + (chip.cdna > 2) if second.unit in _VECTOR and first.held & second.writes else 0
 
 
-def _wmma_distance(chip: Chip, m: Multiply) -> int:
-    return 0 if chip.generation < 12.5 else m.passes
-
-
 def _rdna_distance(chip: Chip, first: Step, second: Step) -> int:
     if second.unit not in _VECTOR:
         return 0
     if first.multiply:
-        distance = _wmma_distance(chip, first.multiply)
+        distance = first.multiply.passes
         if second.multiply:
             return distance + 1 if first.writes & second.multiply.factors else 0
         clash = first.writes & (second.reads | second.writes) or first.multiply.factors & second.writes
@@ -128,7 +124,7 @@ def reach(chip: Chip, step: Step) -> int:
     """The longest distance that anything may have to keep from it."""
     if chip.generation > 9:
         if step.multiply:
-            return _wmma_distance(chip, step.multiply) + 1
+            return step.multiply.passes + 1
         if "transcendental" not in step.traits:
             return 0
         return _TRANSCENDENTAL_WINDOW if chip.transcendental_hazard else int(chip.generation == 12.5)

@@ -28,7 +28,7 @@ def set_up(c: Cohort, kernel: Kernel, threads: int, arguments: Array) -> None:
     """The grid and the work-group have one dimension. Registers that point at the queue or at scratch stay unset."""
     descriptor, chip = kernel.descriptor, kernel.chip
     thread = c.waves[:, None] * c.lanes + np.arange(c.lanes)
-    _give(c, SCALARS, thread)
+    _give(c, SCALARS + kernel.first_vector, thread)
     for axis in range(0 if chip.packed_thread_ids else min(2, descriptor.get("system_vgpr_workitem_id", 0))):
         _give(c, SCALARS + 1 + axis, 0)
     _give(c, EXEC + 1, 0)
@@ -49,7 +49,10 @@ def set_up(c: Cohort, kernel: Kernel, threads: int, arguments: Array) -> None:
         first += 1
 
     if chip.generation >= 12:
-        for index, value in ((6, 0), (7, 0), (8, c.waves << _WAVE_NUMBER_SHIFT), (9, c.groups)):
+        # ttmp9 numbers clusters. ttmp6 has the rank in bits 3:0, and the last rank in 15:12 (along x) and 27:24.
+        cluster, rank = np.divmod(c.groups, c.clusters.size)
+        ranks = rank | (c.clusters.size - 1) * (1 << 12 | 1 << 24)
+        for index, value in ((6, ranks), (7, 0), (8, c.waves << _WAVE_NUMBER_SHIFT), (9, cluster)):
             _give(c, TTMP + index, value)
         return
     first = descriptor.get("user_sgpr_count", first)

@@ -8,9 +8,9 @@ import numpy as np
 
 from gemmsmith.emulator.chips import Chip
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import Step
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.registers import NULL, SCALARS, name_of
+from gemmsmith.emulator.steps import Step
 
 _LDS_ROW_BYTES = 32
 

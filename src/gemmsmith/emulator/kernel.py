@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 
 from gemmsmith.emulator import hazards
+from gemmsmith.emulator.banks import with_banks
 from gemmsmith.emulator.chips import Chip, chip_named
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import Decoder, Step
+from gemmsmith.emulator.decoder import Decoder
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.instructions import semantics_of
 from gemmsmith.emulator.parser import Instruction, Program
-from gemmsmith.emulator.registers import ACCUMULATORS, SCALARS, VCC, Register, first_name
+from gemmsmith.emulator.registers import ACCUMULATORS, BANK, BANKED, SCALARS, VCC, Register, first_name
+from gemmsmith.emulator.steps import Step
 
 _THREAD_ID_REGISTERS = 3
 _REQUIRED_MODES = {"float_round_mode_32": 0, "float_round_mode_16_64": 0, "float_denorm_mode_16_64": 3}
@@ -23,9 +25,10 @@ class Kernel:
     steps: list[Step]
     labels: dict[str, int]
     vector_registers: int
+    first_vector: int  # Where v0 is.
 
 
-def _allocation(chip: Chip, descriptor: dict[str, int]) -> int:
+def _allocation(chip: Chip, descriptor: dict[str, int], first_vector: int) -> int:
     """The registers that the descriptor asks for."""
     total = descriptor["next_free_vgpr"]
     vectors = min(total, descriptor.get("accum_offset", total))
@@ -33,13 +36,20 @@ def _allocation(chip: Chip, descriptor: dict[str, int]) -> int:
     if total > {0: 1024 if chip.generation == 12.5 else 256, 1: 256}.get(chip.cdna, 512) or total < 0:
         raise Fault("bad descriptor", f"the chip does not have {total} vector registers for a wave")
     scalars = min(VCC, descriptor.get("next_free_sgpr", 0)) if chip.generation == 9 else VCC  # Later waves get all.
-    files = (("s", 0, scalars), ("s", VCC, SCALARS - VCC), ("v", 0, vectors), ("v", ACCUMULATORS, accumulators))
-    return sum(Register(file, first, min(max(size, 0), ACCUMULATORS)).bits for file, first, size in files)
+    files: tuple[tuple[str, int, int], ...] = (
+        ("s", 0, scalars),
+        ("s", VCC, SCALARS - VCC),
+        ("v", ACCUMULATORS, min(accumulators, BANK)),
+    )
+    files += (("v", first_vector, vectors if first_vector else min(vectors, BANK)),)
+    return sum(Register(file, first, max(size, 0)).bits for file, first, size in files)
 
 
 def _check_alignment(chip: Chip, inst: Instruction) -> None:
     for operand in inst.operands:
         if isinstance(operand, Register) and operand.size > 1:
+            if operand.first < BANK < operand.first + operand.size:
+                raise Fault("bad operand", f"the registers from {first_name(operand.bits)} run past v{BANK - 1}")
             align = (2 if operand.size == 2 else 4) if operand.file == "s" else 1 + chip.even_tuples
             if operand.first % align and not inst.opcode.endswith("tr_b6"):
                 detail = f"the registers from {first_name(operand.bits)} must start at a multiple of {align}"
@@ -76,17 +86,24 @@ def decode(program: Program) -> Kernel:
     chip = chip_named(name)
     if chip.generation == 9 and "xnack-" not in features:  # With neither sign, it must run both ways.
         chip = replace(chip, replays=True)
+    if chip.generation == 12.5 and program.is_after_llvm_22:
+        chip = replace(chip, quick_narrow_wmma=True)
     lanes = 32 if descriptor.get("wavefront_size32", chip.generation > 9) else 64
     for name, value in _REQUIRED_MODES.items():
         if descriptor.get(name, value) != value:
             raise Fault("unsupported", f"the emulator has only .amdhsa_{name} {value}")
-    allocation, flushes = _allocation(chip, descriptor), descriptor.get("float_denorm_mode_32", 0) != 3
+    is_banked = chip.generation == 12.5 and (
+        descriptor["next_free_vgpr"] > BANK or any(inst.opcode == "s_set_vgpr_msb" for inst in program.instructions)
+    )
+    first_vector = BANKED if is_banked else 0
+    allocation, flushes = _allocation(chip, descriptor, first_vector), descriptor.get("float_denorm_mode_32", 0) != 3
     steps, used = [], 0
-    for inst in program.instructions:
+    for inst in with_banks(program) if is_banked else program.instructions:
         try:
-            if inst.line not in program.decoded:
-                program.decoded[inst.line] = _step(inst, chip, lanes, flushes)
-            steps.append(step := program.decoded[inst.line])
+            key = (inst.line, inst.operands, inst.partner and inst.partner.operands) if is_banked else inst.line
+            if key not in program.decoded:
+                program.decoded[key] = _step(inst, chip, lanes, flushes)
+            steps.append(step := program.decoded[key])
             used |= step.reads | step.writes
             if beyond := used & ~allocation:
                 raise Fault("register beyond the descriptor", f"the descriptor does not allocate {first_name(beyond)}")
@@ -95,6 +112,5 @@ def decode(program: Program) -> Kernel:
         except Fault as fault:
             fault.line = inst.line
             raise
-    return Kernel(
-        chip, lanes, descriptor, steps, program.labels, max(_THREAD_ID_REGISTERS, used.bit_length() - SCALARS)
-    )
+    vector_registers = max(first_vector + _THREAD_ID_REGISTERS, used.bit_length() - SCALARS)
+    return Kernel(chip, lanes, descriptor, steps, program.labels, vector_registers, first_vector)

@@ -1,13 +1,14 @@
 """Launching a kernel: dispatch, branches, barriers, and waits that never end."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
 import numpy as np
 
+from gemmsmith.emulator.clusters import MAX_CLUSTER, Clusters
 from gemmsmith.emulator.cohort import Cohort
 from gemmsmith.emulator.counters import QUEUES
-from gemmsmith.emulator.decoder import Step, Unit
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.hazards import Pipeline
 from gemmsmith.emulator.initial_state import set_up
@@ -18,6 +19,7 @@ from gemmsmith.emulator.memory import Array, Memory
 from gemmsmith.emulator.ordering import SharedMemory
 from gemmsmith.emulator.parser import Program
 from gemmsmith.emulator.registers import EXEC_BITS
+from gemmsmith.emulator.steps import Step, Unit
 
 RESIDENT_THREADS = 16384
 MAX_THREADS = 1024
@@ -30,8 +32,12 @@ IDLE_ROUNDS = 3
 class _Stop(Enum):
     SPLIT = auto()
     BARRIER = auto()
+    CLUSTER_BARRIER = auto()
     YIELD = auto()
     END = auto()
+
+
+_STOPS = {Unit.BARRIER: _Stop.BARRIER, Unit.CLUSTER_BARRIER: _Stop.CLUSTER_BARRIER, Unit.END: _Stop.END}
 
 
 def launch(
@@ -44,14 +50,17 @@ def launch(
     resident: int | None = None,
     seed: int | None = None,
     dynamic_lds: int = 0,
+    cluster: int | None = None,
     inspector: Inspector | None = None,
     max_instructions: int | None = None,
 ) -> None:
     """Run `groups` work-groups, `resident` at a time; with a `seed`, in shuffled order. The first finding is raised.
 
-    `dynamic_lds` adds to the descriptor's LDS bytes. `max_instructions` limits each wave.
+    `dynamic_lds` adds to the descriptor's LDS bytes. `max_instructions` limits each wave. `cluster` work-groups
+    start together, even if fewer are `resident`; by default as many as the metadata says.
     """
     kernel = decode(program)
+    cluster = _cluster_size(program, kernel, cluster, groups)
     lds_bytes = kernel.descriptor.get("group_segment_fixed_size", 0) + dynamic_lds
     if not 0 <= lds_bytes <= kernel.chip.lds_bytes:
         raise Fault("bad launch", f"{program.target} has {kernel.chip.lds_bytes} bytes of LDS, not {lds_bytes}")
@@ -64,14 +73,17 @@ def launch(
     size = max(len(arguments), kernel.descriptor.get("kernarg_size", 0), 1)
     block = np.frombuffer(arguments.ljust(size + -size % ARGUMENT_ALIGN, b"\0"), np.uint8)
     memory.map(block)
-    order = np.arange(groups) if seed is None else np.random.default_rng(seed).permutation(groups)
+    order = np.arange(groups).reshape(-1, cluster)
+    order = (order if seed is None else order[np.random.default_rng(seed).permutation(len(order))]).ravel()
+    resident = max(cluster, resident or RESIDENT_THREADS // threads)
     waves = -(-threads // kernel.lanes)
     shared = SharedMemory(memory, kernel.chip, groups, waves)
 
     def start(numbers: Array) -> Cohort:
         lds = Lds(len(numbers), waves, lds_bytes)
         lds.on_access = partial(inspector.note_lds, kernel.chip) if inspector else None
-        c = Cohort(numbers, (kernel.vector_registers, waves, kernel.lanes), lds, shared, Pipeline(kernel.chip))
+        shape = kernel.vector_registers, waves, kernel.lanes
+        c = Cohort(numbers, shape, lds, Clusters(numbers, cluster), shared, Pipeline(kernel.chip))
         set_up(c, kernel, threads, block)
         return c
 
@@ -79,7 +91,7 @@ def launch(
     with np.errstate(all="ignore"):
         while batches or len(order):
             before = runner.progress, shared.changes
-            free = (resident or RESIDENT_THREADS // threads) - sum(batch.resident for batch in batches)
+            free = (resident - sum(batch.resident for batch in batches)) // cluster * cluster
             if free and len(order):
                 batches.append(_Batch(start(order[:free])))
                 order = order[free:]
@@ -88,11 +100,25 @@ def launch(
             batches = [batch for batch in batches if batch.resident]
             idle = idle + 1 if before == (runner.progress, shared.changes) else 0
             if idle == IDLE_ROUNDS:
-                raise _deadlock(kernel, batches[0].yielded[0], len(order))
+                raise _deadlock(kernel, batches[0], len(order))
 
 
-def _deadlock(kernel: Kernel, c: Cohort, unstarted: int) -> Fault:
-    detail = "this loop waits for a change that no running wave will make"
+def _cluster_size(program: Program, kernel: Kernel, asked: int | None, groups: int) -> int:
+    size = next(size for size in (asked, program.cluster, 1) if size is not None)
+    if program.cluster not in (None, size):
+        raise Fault("bad launch", f"the metadata asks for clusters of {program.cluster}, not {size}")
+    if not 1 <= size <= (largest := MAX_CLUSTER if kernel.chip.has_clusters else 1):
+        raise Fault("bad launch", f"a cluster on {program.target} has 1 to {largest} work-groups, not {size}")
+    if groups % size:
+        raise Fault("bad launch", f"{groups} work-groups do not fill clusters of {size}")
+    return size
+
+
+def _deadlock(kernel: Kernel, batch: "_Batch", unstarted: int) -> Fault:
+    if not batch.yielded:
+        c, detail = batch.clustered[0], "not every work-group of the cluster will signal this barrier"
+        return c.place(Fault("deadlock", detail, kernel.steps[c.pc - 1].line))
+    c, detail = batch.yielded[0], "this loop waits for a change that no running wave will make"
     if unstarted:
         detail += f", and keeps {unstarted} work-group(s) from starting"
     return c.place(Fault("deadlock", detail, kernel.steps[c.pc].line))
@@ -107,14 +133,7 @@ class _Runner:
         """Run until it must stop. If it splits, its `parts` take its place."""
         steps, counters, undefined, issue = self.kernel.steps, c.counters, c.undefined, c.pipeline.issue
         inspector, turn_ends = self.inspector, c.executed + TURN
-        salu, valu, matrix, branch, barrier, end = (
-            Unit.SALU,
-            Unit.VALU,
-            Unit.MATRIX,
-            Unit.BRANCH,
-            Unit.BARRIER,
-            Unit.END,
-        )
+        salu, valu, matrix, branch = Unit.SALU, Unit.VALU, Unit.MATRIX, Unit.BRANCH  # Locals are quicker.
         step = steps[-1]
         try:
             while c.pc < len(steps):
@@ -136,16 +155,16 @@ class _Runner:
                         undefined.suspects &= ~writes
                     if writes & EXEC_BITS:
                         c.note_exec()
-                elif unit is branch:
-                    if stop := self._branch(c, step, parts, turn_ends):
-                        return stop
-                elif unit is end:
-                    self.progress += 1
-                    return _Stop.END
-                else:
+                    if c.replay:
+                        c.replay.issue(step, counters)
+                    continue
+                if unit is not branch:
                     step.run(c)
-                    if unit is barrier:
-                        return _Stop.BARRIER
+                if c.replay:
+                    c.replay.issue(step, counters)
+                if stop := self._branch(c, step, parts, turn_ends) if unit is branch else _STOPS.get(unit):
+                    self.progress += stop is _Stop.END
+                    return stop
             raise Fault("no end", "a wave ran past the last instruction")
         except Fault as fault:
             fault.line = fault.line or step.line
@@ -183,12 +202,14 @@ class _Batch:
     """Work-groups that started together."""
 
     def __init__(self, first: Cohort) -> None:
-        self.lds = first.lds
-        self.yielded, self.waiting, self.ended = [first], list[Cohort](), list[Cohort]()
+        self.lds, self.clusters, self.yielded = first.lds, first.clusters, [first]
+        self.waiting: list[Cohort] = []  # At their work-group's barrier.
+        self.clustered: list[Cohort] = []  # At their cluster's.
+        self.ended: list[Cohort] = []
 
     @property
     def resident(self) -> int:
-        return len({slot for c in self.yielded + self.waiting for slot in c.slots.tolist()})
+        return len({slot for c in self.yielded + self.waiting + self.clustered for slot in c.slots.tolist()})
 
     def advance(self, runner: _Runner) -> None:
         """Run until every wave has ended, has yielded, or is at a barrier with one that has yielded."""
@@ -199,13 +220,17 @@ class _Batch:
                 stop = runner.run(c, ready)
             except Fault as fault:
                 if fault.kind in ("uninitialised", "out of bounds"):  # A race would be the cause of these.
-                    self.lds.check_races([c, *ready, *self.yielded, *self.waiting, *self.ended])
+                    self.lds.check_races([c, *ready, *self.yielded, *self.waiting, *self.clustered, *self.ended])
                 raise
             if stop is _Stop.END:
                 self._retire(c)
+            elif stop is _Stop.CLUSTER_BARRIER:
+                (self.clustered if self.clusters.size > 1 else ready).append(c)
             elif stop is not _Stop.SPLIT:
                 (self.waiting if stop is _Stop.BARRIER else self.yielded).append(c)
-            ready = ready or self._open_barriers()
+            ready = ready or self._open_cluster_barriers(runner) or self._open_barriers()
+        if not self.resident:
+            self.clusters.check_requests()
 
     def _retire(self, c: Cohort) -> None:
         for queue in QUEUES:
@@ -214,24 +239,34 @@ class _Batch:
         c.v = c.v[:0].copy()
         self.ended.append(c)
 
-    def _sift(self, cohorts: list[Cohort]) -> tuple[list[Cohort], list[Cohort]]:
-        """The waves whose work-groups have no wave that yielded, and the rest."""
-        if not self.yielded:
-            return cohorts, []
-        held, free, kept = np.concatenate([c.slots for c in self.yielded]), list[Cohort](), list[Cohort]()
-        for c in cohorts:
-            is_held = np.isin(c.slots, held)
-            for side, waves in ((free, ~is_held), (kept, is_held)):
-                if waves.any():
-                    side.append(c if waves.all() else c.part(waves))
-        return free, kept
+    def _open_cluster_barriers(self, runner: _Runner) -> list[Cohort]:
+        def is_open(c: Cohort) -> Array:
+            return self.clusters.is_open(c, runner.kernel.steps[c.pc - 1].line)
+
+        opened, self.clustered = _sifted(self.clustered, is_open)
+        return opened
 
     def _open_barriers(self) -> list[Cohort]:
-        (opened, self.waiting), (ended, self.ended) = self._sift(self.waiting), self._sift(self.ended)
+        """A work-group's barrier opens when none of its waves is anywhere else."""
+        if elsewhere := self.yielded + self.clustered:
+            held = np.concatenate([c.slots for c in elsewhere])
+            opened, self.waiting = _sifted(self.waiting, lambda c: ~np.isin(c.slots, held))
+            ended, self.ended = _sifted(self.ended, lambda c: ~np.isin(c.slots, held))
+        else:
+            opened, ended, self.waiting, self.ended = self.waiting, self.ended, [], []
         self.lds.check_races(opened + ended)
         if opened:
             opened[0].memory.note_barrier(opened + ended)
-        for c in opened:
-            arrival, c.arrival = c.arrival or c.counters, None
-            c.accesses = [access for access in c.accesses if not arrival.is_finished(access.ticket)]
+            self.lds.pass_barrier(opened)
         return opened
+
+
+def _sifted(cohorts: list[Cohort], test: Callable[[Cohort], Array]) -> tuple[list[Cohort], list[Cohort]]:
+    """The waves that pass the test, and the rest."""
+    passed, failed = list[Cohort](), list[Cohort]()
+    for c in cohorts:
+        passes = test(c)
+        for side, waves in ((passed, passes), (failed, ~passes)):
+            if waves.any():
+                side.append(c if waves.all() else c.part(waves))
+    return passed, failed

@@ -20,6 +20,8 @@ _LABEL = re.compile(r"(?:[0-9a-f]+ )?<?([\w.$]+)>?:\s*(.*)")
 _ENCODING = re.compile(r"(?:_e32|_e64)?(?:_dpp|_sdwa)?$")
 _METADATA = re.compile(r"^\s*\.amdgpu_metadata\b.*?(?:\.end_amdgpu_metadata|\Z)", re.MULTILINE | re.DOTALL)
 _COMMENT = re.compile(r"/\*.*?\*/|(?://|;)[^\n]*", re.DOTALL)
+_CLUSTER = re.compile(r"\.cluster_dims:([-\s\d,\[\]]*)")
+_WIDEST_OPERAND = 32  # On gfx1250 an operand may run on into the next bank.
 _BANNER = re.compile(r"Disassembly of section|.*file format elf64-amdgpu|\.\.\.$")
 
 
@@ -37,7 +39,9 @@ class Program:
     instructions: list[Instruction]
     labels: dict[str, int]
     descriptor: dict[str, int]
-    decoded: dict[int, Any] = field(default_factory=dict, repr=False)  # By line, once it has been launched.
+    cluster: int | None = None  # The work-groups in a cluster, if the metadata fixes that.
+    is_after_llvm_22: bool = False  # Later versions spell the target as amdgpu12.50-, not amdgcn-.
+    decoded: dict[Any, Any] = field(default_factory=dict, repr=False)  # Steps, once it has been launched.
 
     def without(self, line: int) -> "Program":
         """The same, less the instruction on `line`."""
@@ -54,7 +58,7 @@ def _operand(text: str) -> Operand | None:
         file, base, count = {"s": ("s", 0, VCC), "t": ("s", TTMP, 16), "v": ("v", 0, 256)}.get(
             text[0], ("v", ACCUMULATORS, 256)
         )
-        if size < 1 or first + size > count:
+        if size < 1 or first >= count or first + size > count + _WIDEST_OPERAND * (text[0] == "v"):
             raise Fault("bad operand", f"there is no register {text}")
         return Register(file, base + first, size, "lh".index(match[5]) if match[5] else None)
     if text in ("vcc", "exec"):
@@ -122,14 +126,24 @@ def _statement(program: Program, line: int, text: str) -> None:
         program.instructions.append(_instruction(line, text))
 
 
+def _cluster(source: str) -> int | None:
+    if not (match := _CLUSTER.search(source)):
+        return None
+    sizes = re.findall(r"\d+", match[1])
+    if sizes[1:] != ["1", "1"] or len(sizes[0]) > 2:
+        line = source.count("\n", 0, match.start()) + 1
+        raise Fault("unsupported", "the grid has one dimension, so .cluster_dims must be [n, 1, 1]", line)
+    return int(sizes[0])
+
+
 def parse(source: str) -> Program:
-    program = Program("", [], {}, {})
-    source = _METADATA.sub(_blank, _COMMENT.sub(_blank, source.removeprefix("\ufeff")))
+    source = _COMMENT.sub(_blank, source.removeprefix("\ufeff"))
+    program, source = Program("", [], {}, {}, _cluster(source)), _METADATA.sub(_blank, source)
     for line, raw in enumerate(source.split("\n"), 1):
         if not (text := raw.strip()) or _BANNER.match(text):
             continue
         if match := re.match(r"\.amdgcn_target.*(gfx[\w:+-]+)", text):
-            program = replace(program, target=match[1])
+            program = replace(program, target=match[1], is_after_llvm_22='"amdgpu' in text)
         try:
             _statement(program, line, text)
         except Fault as fault:

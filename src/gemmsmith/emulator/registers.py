@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 VCC, TTMP, M0, NULL, EXEC, SCC = 106, 108, 124, 125, 126, 128
 SCALARS = 129  # Vector registers are numbered from here.
-ACCUMULATORS = 256  # In the vector file, a0 follows v255.
+BANK = 256  # The vector registers that an operand can name.
+ACCUMULATORS = BANK  # In the vector file, a0 follows v255.
+BANKED = 2 * BANK  # A kernel that has more than one bank keeps v0 to v1023 here, after a255.
 SCALAR_BITS = (1 << SCALARS) - 1
 EXEC_BITS, VCC_BITS = 3 << EXEC, 3 << VCC
 NAMED = {
@@ -54,8 +56,8 @@ def numbers(bits: int) -> Iterator[int]:
 def name_of(number: int) -> str:
     if number < SCALARS:
         return _NAMES.get(number, f"s{number}")
-    file, index = divmod(number - SCALARS, ACCUMULATORS)
-    return f"{'va'[file]}{index}"
+    index = number - SCALARS
+    return f"v{index - BANKED}" if index >= BANKED else f"{'va'[index // BANK]}{index % BANK}"
 
 
 def first_name(bits: int) -> str:

@@ -16,7 +16,7 @@ from gemmsmith.emulator.registers import EXEC_BITS, NULL, SCALARS, Register, nam
 
 if TYPE_CHECKING:
     from gemmsmith.emulator.cohort import Cohort
-    from gemmsmith.emulator.decoder import Step
+    from gemmsmith.emulator.steps import Step
 
 POISON = 0xFFFFFFFF  # Also a NaN, in 16, 32 and 64 bits.
 

@@ -3,9 +3,10 @@
 import re
 from functools import cache
 
-from gemmsmith.emulator.decoder import OPCODES, Decoder, Run, Semantics
+from gemmsmith.emulator.decoder import OPCODES, Decoder, Semantics
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.instructions import (
+    barriers,
     control,
     conversions,
     global_memory,
@@ -17,8 +18,9 @@ from gemmsmith.emulator.instructions import (
     tensor,
     vector,
 )
+from gemmsmith.emulator.steps import Run
 
-_MODULES = (control, conversions, global_memory, local_memory, packed, scalar, tensor, vector)  # They fill OPCODES.
+_FILLING_OPCODES = (barriers, control, conversions, global_memory, local_memory, packed, scalar, tensor, vector)
 _SPELLINGS = (
     (r"^v_dual_", "v_"),
     (r"^([sv]_(?:add|sub))(rev)?_co_ci_u32", lambda m: _with_carry_in(m[1], m[2] or "")),

@@ -1,11 +1,15 @@
-"""Branches, barriers, waits, and instructions that only steer the hardware."""
+"""Branches, waits, and instructions that only steer the hardware."""
+
+import re
 
 import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import U32, U64, Decoder, Run, Unit, implements
+from gemmsmith.emulator.decoder import U32, U64, Decoder, implements
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.registers import EXEC, SCC, Register
+from gemmsmith.emulator.replay import Replay
+from gemmsmith.emulator.steps import Run, Unit, nothing
 
 _QUEUES = {
     "vmcnt": ("load",),
@@ -18,7 +22,7 @@ _QUEUES = {
     "asynccnt": ("async",),
     "tensorcnt": ("tensor",),
     "expcnt": (),
-    "xcnt": (),  # It matters only when a page fault replays an access.
+    "xcnt": (),
 }
 _ALU_WAITS = {  # The first bit and the width of each field of s_wait_alu.
     "sa_sdst": (0, 1),
@@ -31,14 +35,10 @@ _ALU_WAITS = {  # The first bit and the width of each field of s_wait_alu.
 }
 
 
-def _nothing(c: Cohort) -> None:
-    pass
-
-
 @implements("s_endpgm")
 def _end(d: Decoder) -> Run:
     d.step.unit = Unit.END
-    return _nothing
+    return nothing
 
 
 @implements("s_branch", *(f"s_cbranch_{when}" for when in ("scc0", "scc1", "vccz", "vccnz", "execz", "execnz")))
@@ -51,37 +51,6 @@ def _branch(d: Decoder) -> Run:
     return lambda c: (read(c) != 0) == if_set
 
 
-def _requires(d: Decoder, is_there: bool) -> None:
-    if not is_there:
-        raise Fault("unknown instruction", f"this chip has no {d.step.opcode}")
-
-
-@implements("s_barrier")
-def _barrier(d: Decoder) -> Run:
-    _requires(d, d.chip.generation < 12)
-    d.step.unit = Unit.BARRIER
-    return _nothing
-
-
-@implements("s_barrier_signal", "s_barrier_wait")
-def _split_barrier(d: Decoder) -> Run:
-    _requires(d, d.chip.generation >= 12)
-    if d.operand(0) not in (-1, 0xFFFF):
-        raise Fault("unsupported", "the emulator has only the work-group's barrier, -1")
-
-    def signal(c: Cohort) -> None:
-        if c.arrival:
-            raise Fault("broken barrier", "a wave signals the barrier again without having waited for it")
-        c.arrival = c.counters.copy()
-
-    def wait(c: Cohort) -> None:
-        if not c.arrival:
-            raise Fault("deadlock", "a wave waits for a barrier that it has not signalled")
-
-    d.step.unit = Unit.WAIT if d.opcode.endswith("signal") else Unit.BARRIER
-    return signal if d.step.unit is Unit.WAIT else wait
-
-
 def _waiting(d: Decoder, counts: dict[str, int]) -> Run:
     d.step.unit = Unit.WAIT
     for name, count in counts.items():
@@ -91,6 +60,8 @@ def _waiting(d: Decoder, counts: dict[str, int]) -> Run:
     def run(c: Cohort) -> None:
         for queue, count in waits:
             c.counters.wait(queue, count)
+        if c.replay and "xcnt" in counts:
+            c.replay.wait(counts["xcnt"])
         if c.copies:
             c.lds.note_wait(c)
 
@@ -99,7 +70,7 @@ def _waiting(d: Decoder, counts: dict[str, int]) -> Run:
 
 @implements("s_waitcnt")
 def _wait(d: Decoder) -> Run:
-    _requires(d, d.chip.generation < 12)
+    d.require(d.chip.generation < 12)
     if not d.operands:
         names = [name for name in ("vmcnt", "lgkmcnt", "expcnt") if name in d.modifiers]
         return _waiting(d, {name: d.number(name, 0, 7 if name == "expcnt" else 2**16) for name in names})
@@ -113,7 +84,7 @@ def _wait(d: Decoder) -> Run:
 
 @implements("s_waitcnt_vscnt", "s_waitcnt_vmcnt", "s_waitcnt_lgkmcnt")
 def _wait_for_one(d: Decoder) -> Run:
-    _requires(d, 9 < d.chip.generation < 12)
+    d.require(9 < d.chip.generation < 12)
     if not d.register(0, "s", 1).is_null:
         raise Fault("unsupported", f"the first operand of {d.opcode} must be null")
     return _waiting(d, {d.opcode.rpartition("_")[2]: d.immediate(1, 0, 0xFFFF)})
@@ -121,7 +92,7 @@ def _wait_for_one(d: Decoder) -> Run:
 
 @implements(*(f"s_wait_{name}" for name in list(_QUEUES)[3:]), "s_wait_loadcnt_dscnt", "s_wait_storecnt_dscnt")
 def _wait_gfx12(d: Decoder) -> Run:
-    _requires(d, d.chip.generation >= 12)
+    d.require(d.chip.generation >= 12)
     names, word = d.opcode.split("_")[2:], d.immediate(0, 0, 0xFFFF)
     return _waiting(d, dict(zip(names, divmod(word, 256) if len(names) == 2 else (word,), strict=True)))
 
@@ -134,25 +105,25 @@ def _wait_for_arithmetic(d: Decoder) -> Run:
         largest = (1 << width) - 1
         if d.number(f"depctr_{name}", 0, largest, word >> first & largest) == 0:
             d.mark(name)
-    return _nothing
+    return nothing
 
 
 @implements("s_nop")
 def _pad(d: Decoder) -> Run:
     d.step.unit, d.step.states = Unit.WAIT, d.immediate(0, 0, 15 if d.chip.generation < 12 else 127) + 1
-    return _nothing
+    return nothing
 
 
 @implements("v_nop")
 def _vector_pad(d: Decoder) -> Run:
-    return _nothing
+    return nothing
 
 
 @implements("s_setprio")
 def _priority(d: Decoder) -> Run:
     d.step.unit = Unit.WAIT
     d.immediate(0, 0, 3)
-    return _nothing
+    return nothing
 
 
 @implements("s_sleep", "s_clause", "s_delay_alu", "s_inst_prefetch", "s_set_inst_prefetch_distance", "s_dcache_inv")
@@ -163,7 +134,7 @@ def _hint(d: Decoder) -> Run:
         d.operand(index)
     for name in d.modifiers:
         d.flag(name)
-    return _nothing
+    return nothing
 
 
 @implements("s_code_end", "s_trap")
@@ -179,23 +150,47 @@ def _trap(d: Decoder) -> Run:
 def _message(d: Decoder) -> Run:
     d.step.unit = Unit.WAIT
     d.mark("frees registers")
+    d.mark("drains")
     d.choice("sendmsg", {"MSG_DEALLOC_VGPRS": None}, "")
-    return _nothing
+    return nothing
+
+
+@implements("s_set_vgpr_msb")
+def _set_banks(d: Decoder) -> Run:
+    """`banks` has already applied it."""
+    d.require(d.chip.generation == 12.5)
+    d.step.unit = Unit.WAIT
+    d.mark("drains")
+    d.immediate(0, 0, 0xFFFF)
+    return nothing
+
+
+def _hardware_field(d: Decoder, fields: dict[str, str]) -> str:
+    """`fields` are by register, first bit and width."""
+    d.require(d.chip.generation == 12.5)
+    d.mark("drains")
+    text = re.sub(r"\s|HW_REG_(WAVE_)?", "", d.text("hwreg"))
+    if text not in fields:
+        raise Fault("unsupported", f"the emulator has no hwreg({d.text('hwreg')})")
+    return fields[text]
 
 
 @implements("s_setreg_imm32_b32")
 def _set_mode(d: Decoder) -> Run:
-    """Of the modes it takes only gfx1250's way of replaying a faulted access, which changes no result."""
+    """Of the modes it takes only gfx1250's way of replaying a faulted access."""
     d.step.unit = Unit.WAIT
-    if (field := d.text("hwreg").replace(" ", "")) != "HW_REG_WAVE_MODE,25,1":
-        raise Fault("unsupported", f"the emulator has no hwreg({field})")
-    d.immediate(0, 0, 1)
-    return _nothing
+    _hardware_field(d, {"MODE,25,1": "replay"})
+    replays_groups = d.immediate(0, 0, 2**32 - 1) & 1
+
+    def run(c: Cohort) -> None:
+        c.replay = Replay() if replays_groups else None
+
+    return run
 
 
 @implements("s_getreg_b32")
 def _get_cluster(d: Decoder) -> Run:
-    if not (field := d.text("hwreg").replace(" ", "")).endswith("IB_STS2,6,4"):
-        raise Fault("unsupported", f"the emulator has no hwreg({field})")
-    write = d.scalar_result(0)
-    return lambda c: write(c, np.zeros(1, U32))  # The wave is in no cluster.
+    field, write = _hardware_field(d, {"IB_STS2,6,4": "in a cluster", "IB_STS2,21,4": "rank"}), d.scalar_result(0)
+    if field == "rank":
+        return lambda c: write(c, c.groups % c.clusters.size)
+    return lambda c: write(c, np.array([c.clusters.size > 1], U32))

@@ -7,10 +7,11 @@ import numpy as np
 
 from gemmsmith.emulator.chips import Chip
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import BF16, F16, F32, I16, I32, TYPES, U8, U16, U32, U64, Decoder, Run, implements
+from gemmsmith.emulator.decoder import BF16, F16, F32, I16, I32, TYPES, U8, U16, U32, U64, Decoder, implements
 from gemmsmith.emulator.instructions.functions import saturated
 from gemmsmith.emulator.instructions.vector import define
 from gemmsmith.emulator.memory import Array
+from gemmsmith.emulator.steps import Run
 
 _PAIRS = "f32_i32 f32_u32 f64_i32 f64_u32 f32_f16 f32_f64 f16_i16 f16_u16"
 

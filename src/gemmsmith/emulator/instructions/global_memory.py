@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
 from gemmsmith.emulator.counters import Ticket
-from gemmsmith.emulator.decoder import I32, I64, U8, U32, Decoder, Reader, Run, Unit, implements
+from gemmsmith.emulator.decoder import I32, I64, U8, U32, Decoder, Reader, implements
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.instructions.atomics import ATOMICS
 from gemmsmith.emulator.instructions.widths import WIDTHS, Width, loader, storer
@@ -14,6 +14,7 @@ from gemmsmith.emulator.lds import Access
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.ordering import Transfer
 from gemmsmith.emulator.registers import M0, Register
+from gemmsmith.emulator.steps import Run, Unit
 
 _SCALAR_WORDS = {name: n for n in (1, 2, 3, 4, 8, 16) for name in ("dword" if n == 1 else f"dwordx{n}", f"b{32 * n}")}
 _ALL = slice(None)
@@ -117,6 +118,8 @@ def _locator(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
     d.step.unit, line = Unit.MEMORY, d.line
     locate, immediate = (_buffer if d.opcode.startswith("buffer") else _pointer)(d, index, size)
     reads = d.step.reads
+    if "async" not in d.opcode:  # The copy engine keeps its own operands for a replay.
+        d.mark("translates")
 
     def checked(c: Cohort) -> list[Part]:
         if reads & c.undefined.suspects:
@@ -131,9 +134,26 @@ def _transfer(line: int, ticket: Ticket, part: Part, size: int, coherent: bool) 
     return Transfer(line, ticket, lanes, addresses[lanes], size if span is _ALL else 4, coherent)
 
 
+def _multicast(d: Decoder, locate: Locator, size: int) -> Locator:
+    """The low half of M0 names the ranks of the cluster that make the same load."""
+    d.require(d.chip.has_clusters)
+    m0, line = d.register(Register("s", M0), "s", 1), d.line
+
+    def requested(c: Cohort) -> list[Part]:
+        c.undefined.require(c, m0.bits, "the multicast mask", line)
+        ((_, lanes, addresses),) = parts = locate(c)
+        for row, mask in enumerate((c.s[M0] & 0xFFFF).tolist()):
+            if mask and lanes[row].any():
+                c.clusters.request(c, row, line, mask, (size, addresses[row, lanes[row]].tobytes()))
+        return parts
+
+    return requested
+
+
 def _fetcher(d: Decoder, index: int, size: int) -> tuple[Callable[[Cohort, Ticket], Array], int]:
     """Gives [wave, lane, byte], with zeros beyond the buffer."""
     (locate, immediate), coherent, line = _locator(d, index, size), _is_coherent(d), d.line
+    locate = _multicast(d, locate, size) if d.opcode.startswith("cluster") else locate
 
     def fetch(c: Cohort, ticket: Ticket) -> Array:
         transfers = [(part[0], _transfer(line, ticket, part, size, coherent)) for part in locate(c)]
@@ -148,6 +168,7 @@ def _fetcher(d: Decoder, index: int, size: int) -> tuple[Callable[[Cohort, Ticke
 
 
 @implements(*(f"{space}_load_{name}" for space in ("buffer", "global") for name in WIDTHS))
+@implements("cluster_load_b32", "cluster_load_b64", "cluster_load_b128")
 def _load(d: Decoder) -> Run:
     if d.flag("lds"):
         return _load_to_lds(d)
@@ -179,8 +200,9 @@ def _load_to_lds(d: Decoder) -> Run:
     return run
 
 
-@implements(*(f"global_load_async_to_lds_b{bits}" for bits in (8, 32, 64, 128)))
+@implements(*(f"{space}_load_async_to_lds_b{bits}" for space in ("global", "cluster") for bits in (8, 32, 64, 128)))
 def _copy_to_lds(d: Decoder) -> Run:
+    d.require(d.chip.generation == 12.5)
     size, line = WIDTHS[d.opcode.rpartition("_")[2]].size, d.line
     (fetch, immediate), target, bits = _fetcher(d, 1, size), d.words(0), d.register(0, "v", 1).bits
 
@@ -233,6 +255,7 @@ def _atomic(d: Decoder) -> Run:
     locate = _locator(d, int(is_buffer or returns), atomic.size)[0]
     read = _stored(d, 0 if is_buffer else 1 + returns, Width(atomic.size * atomic.operands))
     coherent = _is_coherent(d, is_atomic=True)
+    d.mark("atomic")
     if returns and is_buffer:  # The old value replaces the start of the data.
         d.operands = (d.register(0, "v", atomic.size * atomic.operands // 4)._replace(size=atomic.size // 4),)
     load = loader(d, 0, Width(atomic.size)) if returns else None

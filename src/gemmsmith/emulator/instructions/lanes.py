@@ -3,9 +3,10 @@
 import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import U32, U64, Decoder, Reader, Run, Semantics, implements
+from gemmsmith.emulator.decoder import U32, U64, Decoder, Reader, Semantics, implements
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.memory import Array
+from gemmsmith.emulator.steps import Run
 
 _ROW_MOVES = ("row_shl", "row_shr", "row_ror", "row_share", "row_newbcast", "row_xmask")
 DPP_CONTROLS = frozenset(("quad_perm", *_ROW_MOVES, "row_mirror", "row_half_mirror", "row_bcast"))

@@ -6,11 +6,12 @@ import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
 from gemmsmith.emulator.counters import Ticket
-from gemmsmith.emulator.decoder import U8, U32, Decoder, Reader, Run, Unit, implements
+from gemmsmith.emulator.decoder import U8, U32, Decoder, Reader, implements
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.instructions.widths import WIDTHS, Load, Store, Width, loader, storer
 from gemmsmith.emulator.lds import Access
 from gemmsmith.emulator.memory import Array
+from gemmsmith.emulator.steps import Run, Unit
 
 _PAIRED = [f"2{stride}_b{bits}" for stride in ("", "st64") for bits in (32, 64)]
 # Bytes a lane, bytes an element, and the lane and element that element e of lane l comes from.

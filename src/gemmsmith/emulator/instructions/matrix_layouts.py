@@ -7,9 +7,11 @@ groups of lanes, and `/` rounding down:
     D[i][j]    is in lane j + M (i / r % G),         slot i % r + r (i / (r G))
 
 The blocks of D fill the lanes that one block leaves free, and then follow each other in the registers.
+A product of 32 rows by 16 columns is two of 16 by 16, stacked: the second A and D follow the first in the registers.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +19,44 @@ from gemmsmith.emulator.chips import Chip
 from gemmsmith.emulator.memory import Array
 
 
-def factor_run(chip: Chip, bits: int, depth: int, groups: int) -> int:
+class Shape(NamedTuple):
+    size: int
+    depth: int
+    blocks: int
+    groups: int  # Of lanes, among which K is shared.
+    stacked: int = 1
+
+
+class SparseRuns(NamedTuple):
+    """c for A's kept values and for their positions, both counted in kept values, and for B."""
+
+    kept: int
+    positions: int
+    dense: int
+
+
+def factor_run(chip: Chip, bits: int, shape: Shape) -> int:
     """c: how many consecutive k one lane holds."""
     if chip.generation == 12 and bits == 16:
         return 4
     if chip.generation == 12.5:
-        return {32: 2, 16: 8, 8: 8 if depth == 64 else 16}.get(bits, 32)
-    return min(depth // groups, 16) if bits == 8 else depth // groups
+        return {32: 2, 16: 8, 8: 8 if shape.depth == 64 else 16}.get(bits, 32)
+    return min(shape.depth // shape.groups, 16) if bits == 8 else shape.depth // shape.groups
+
+
+def sparse_runs(chip: Chip, bits: int, shape: Shape) -> SparseRuns:
+    """As in rocjitsu, AMD's own emulator, up to an order of k that all three operands share.
+
+    On gfx950 a lane's part of B can be two runs of 128 bits, and then A's values meet k of other lanes. On gfx1250 it
+    is the positions that are not beside their values.
+    """
+    slots = shape.depth // shape.groups
+    if chip.cdna:
+        return SparseRuns(slots // 2, slots // 2, min(slots, 128 // bits))
+    if chip.generation == 12.5:
+        return SparseRuns(slots // 4, slots // 2, slots // 2)
+    run = 8 if bits == 16 else slots
+    return SparseRuns(run // 2, run // 2, run)
 
 
 def result_run(chip: Chip, bits: int) -> int:
@@ -32,12 +65,13 @@ def result_run(chip: Chip, bits: int) -> int:
 
 
 @cache
-def factor_places(size: int, depth: int, blocks: int, groups: int, run: int) -> Array:
+def factor_places(shape: Shape, run: int) -> Array:
     """[block, row, k]."""
-    b, i, k = np.ogrid[:blocks, :size, :depth]
+    size, depth, blocks, groups, stacked = shape
+    part, b, i, k = np.ogrid[:stacked, :blocks, :size, :depth]
     lane, slot = i + size * (b + blocks * (k // run % groups)), k % run + run * (k // (run * groups))
-    places: Array = lane * (depth // groups) + slot
-    return places
+    places: Array = (lane * stacked + part) * (depth // groups) + slot
+    return places.reshape(-1, size, depth)
 
 
 @cache

@@ -18,7 +18,6 @@ from gemmsmith.emulator.decoder import (
     U64,
     Decoder,
     Reader,
-    Run,
     implements,
     signed,
 )
@@ -27,6 +26,7 @@ from gemmsmith.emulator.instructions.functions import fused, saturated
 from gemmsmith.emulator.instructions.vector import scaled_and_clamped
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.registers import Register
+from gemmsmith.emulator.steps import Run
 
 
 def _half(d: Decoder, index: int, dtype: Any, high: int, changes: str = "") -> Reader:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import F16, F32, I32, I64, OPCODES, TYPES, U16, U32, U64, Decoder, Run, implements
+from gemmsmith.emulator.decoder import F16, F32, I32, I64, OPCODES, TYPES, U16, U32, U64, Decoder, implements
 from gemmsmith.emulator.instructions.functions import (
     BITWISE,
     FLOAT_COMPARISONS,
@@ -22,6 +22,7 @@ from gemmsmith.emulator.instructions.functions import (
 )
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.registers import EXEC, SCC, Register
+from gemmsmith.emulator.steps import Run
 
 _SCC = Register("s", SCC)
 

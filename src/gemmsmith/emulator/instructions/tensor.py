@@ -1,148 +1,48 @@
-"""The Tensor Data Mover of gfx1250: each wave copies one tile of up to five dimensions, as a descriptor says.
-
-The descriptor is four groups of 4, 8, 4 and 4 scalar registers, of which a plain 2-D copy names the first two.
-Dimension 0 is contiguous, and everything but the two addresses counts elements.
-"""
-
-from dataclasses import dataclass
+"""The Tensor Data Mover of gfx1250: each wave copies one tile between memory and LDS, as a descriptor says."""
 
 import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
-from gemmsmith.emulator.decoder import I64, U8, Decoder, Run, Unit, implements
+from gemmsmith.emulator.counters import Ticket
+from gemmsmith.emulator.decoder import I64, U8, Decoder, implements
 from gemmsmith.emulator.faults import Fault
+from gemmsmith.emulator.instructions.tensor_descriptor import GROUP_WORDS, Descriptor, decode, pieces
 from gemmsmith.emulator.lds import Access
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.ordering import Transfer
 from gemmsmith.emulator.registers import Register
+from gemmsmith.emulator.steps import Run, Unit
 
-_GROUP_WORDS = (4, 8, 4, 4)
-_FIELDS = {  # Group, first bit and width.
-    "count": (0, 0, 2),
-    "reserved": (0, 2, 28),
-    "wide_indices": (0, 30, 1),
-    "gathers": (0, 31, 1),
-    "lds_address": (0, 32, 32),
-    "address": (0, 64, 57),
-    "reserved_high": (0, 121, 5),
-    "type": (0, 126, 2),
-    "log2_element": (1, 16, 2),
-    "signals": (1, 18, 1),
-    "iterates": (1, 19, 1),
-    "pads": (1, 20, 1),
-    "pad_interval": (1, 22, 3),
-    "pad_amount": (1, 25, 7),
-    "extent0": (1, 48, 32),
-    "extent1": (1, 80, 32),
-    "tile0": (1, 112, 16),
-    "tile1": (1, 128, 16),
-    "tile2": (1, 144, 16),
-    "stride1": (1, 160, 48),
-    "stride2": (1, 208, 48),
-    "extent2": (2, 0, 32),
-    "extent3": (2, 32, 32),  # Or the LDS increment.
-    "stride3": (2, 64, 48),  # Or the global increment.
-    "tile3": (2, 112, 16),  # Or the iterations, less one.
-    "stride4": (3, 0, 48),
-    "extent4": (3, 48, 32),
-    "tile4": (3, 80, 16),
-}
+_MOST_IN_FLIGHT = 11  # LLVM, after version 22, works round the hardware with s_wait_tensorcnt 10 between copies.
 
 
-@dataclass(frozen=True)
-class _Tile:
-    """One entry for each element of the tile."""
-
-    element_bytes: int
-    lds_offsets: Array
-    addresses: Array
-    inside: Array  # Within the tensor's extents.
-
-
-def _axes(f: dict[str, int], groups: list[int]) -> list[tuple[Array, int, int]]:
-    """The indices, the extent and the stride of each dimension that is in use."""
-    axes = [(np.arange(f["tile0"]), f["extent0"], 1)]
-    if f["gathers"]:
-        rows = np.frombuffer((groups[2] | groups[3] << 128).to_bytes(32, "little"), f"<u{2 << f['wide_indices']}")
-        if f["tile1"] > len(rows):
-            raise Fault("bad descriptor", f"a gather has room for {len(rows)} row numbers, not {f['tile1']}")
-        return [*axes, (rows[: f["tile1"]].astype(I64), f["extent1"], f["stride1"])]
-    used = [n for n in range(1, 3 if f["iterates"] else 5) if f[f"tile{n}"]]
-    return axes + [(np.arange(f[f"tile{n}"]), f[f"extent{n}"], f[f"stride{n}"]) for n in used]
-
-
-def _tile(groups: list[int], lds_bytes: int, *, is_load: bool) -> _Tile | None:
-    f = {name: groups[group] >> first & (1 << width) - 1 for name, (group, first, width) in _FIELDS.items()}
-    if not f["count"]:
-        return None
-    if f["count"] != 1 or f["type"] != 2 or f["reserved"] or f["reserved_high"]:
-        raise Fault("bad descriptor", "group 0 needs a count of 0 or 1, type 2, and zeros in its reserved bits")
-    if f["signals"]:
-        raise Fault("unsupported", "the emulator has no barriers in LDS for a tensor copy to signal")
-    size, axes = 1 << f["log2_element"], _axes(f, groups)
-    if np.prod([float(len(indices)) for indices, _, _ in axes]) * size > lds_bytes:
-        raise Fault("out of bounds", f"the tile is larger than the {lds_bytes} bytes of LDS that the kernel asked for")
-    elements, inside = np.zeros(1, I64), np.ones(1, bool)
-    for indices, extent, stride in axes:
-        elements = (indices[:, None] * stride + elements).ravel()
-        inside = ((indices < extent)[:, None] & inside).ravel()
-    offsets = np.arange(len(elements))
-    if f["iterates"] and not f["gathers"]:
-        turns = np.arange(f["tile3"] + 1)[:, None]
-        offsets, elements = (offsets + turns * f["extent3"]).ravel(), (elements + turns * f["stride3"]).ravel()
-        inside = np.tile(inside, len(turns))
-    offsets = offsets * size
-    if f["pads"] and is_load:  # A store reads LDS densely.
-        offsets += offsets // (8 << f["pad_interval"]) * 4 * (f["pad_amount"] + 1)
-    return _Tile(size, f["lds_address"] + offsets, f["address"] + elements * size, inside)
-
-
-def _tiles(c: Cohort, groups: list[Register], *, is_load: bool) -> list[_Tile | None]:
-    tiles = []
-    for wave in range(len(c)):
-        words = [int.from_bytes(c.s[g.first : g.first + g.size, wave].tobytes(), "little") for g in groups]
+def _descriptors(c: Cohort, groups: list[Register], *, is_load: bool) -> dict[int, Descriptor]:
+    """By row of the cohort, for the waves whose descriptor is switched on."""
+    descriptors = {}
+    for row in range(len(c)):
+        words = [b"" if g.is_null else c.s[g.first : g.first + g.size, row].tobytes() for g in groups]
         try:
-            bits = [0 if g.is_null else word for g, word in zip(groups, words, strict=True)]
-            tiles.append(_tile([*bits, 0, 0], c.lds.size, is_load=is_load))
+            descriptor = decode([*(int.from_bytes(group, "little") for group in words), 0, 0], is_load=is_load)
+            if descriptor and descriptor.lds_address % (size := descriptor.tile.element_bytes):
+                raise Fault("misaligned", f"LDS address {descriptor.lds_address} is no multiple of {size}")
         except Fault as fault:
-            raise fault.at(c.groups[wave], c.waves[wave], 0) from None
-    return tiles
+            raise fault.at(c.groups[row], c.waves[row], 0) from None
+        if descriptor:
+            descriptors[row] = descriptor
+    return descriptors
 
 
-@implements(*(f"tensor_{name}_lds{form}" for name in ("load_to", "store_from") for form in ("", "_d2")))
-def _copy(d: Decoder) -> Run:
-    if d.chip.generation != 12.5:
-        raise Fault("unknown instruction", f"this chip has no {d.step.opcode}")
-    d.step.unit, line, is_load = Unit.MEMORY, d.line, "load" in d.opcode
-    groups = [d.register(index, "s", _GROUP_WORDS[index]) for index in range(4 if len(d.operands) > 2 else 2)]
-    d.flag("th"), d.flag("scope")
-
-    def run(c: Cohort) -> None:
-        c.undefined.require(c, d.step.reads, "the tensor descriptor", line)
-        ticket, tiles = c.counters.issue("tensor", line), _tiles(c, groups, is_load=is_load)
-        for size in {tile.element_bytes for tile in tiles if tile and len(tile.inside)}:
-            chosen = {wave: tile for wave, tile in enumerate(tiles) if tile and tile.element_bytes == size}
-            shape = len(c), max(len(tile.inside) for tile in chosen.values())
-            offsets, addresses = np.zeros((2, *shape), I64)
-            used, inside = np.zeros((2, *shape), bool)
-            for wave, tile in chosen.items():
-                row = wave, slice(len(tile.inside))
-                offsets[row], addresses[row], used[row], inside[row] = (
-                    tile.lds_offsets,
-                    tile.addresses,
-                    True,
-                    tile.inside,
-                )
-            transfer = Transfer(line, ticket, inside, addresses[inside], size, False)
-            try:
-                (_load if is_load else _store)(
-                    c, transfer, c.lds.locate(c, offsets, size, used if is_load else inside, size)
-                )
-            except Fault as fault:
-                fault.lane = 0  # The copy belongs to no lane.
-                raise
-
-    return run
+def _move(c: Cohort, line: int, ticket: Ticket, descriptors: dict[int, Descriptor], *, is_load: bool) -> None:
+    """The pieces of a tile take the place of lanes."""
+    size = min(tile.widest_piece for tile in {descriptor.tile for descriptor in descriptors.values()})
+    shape = len(c), max(descriptor.tile.size for descriptor in descriptors.values()) // size
+    (offsets, addresses), (is_used, is_inside) = np.zeros((2, *shape), I64), np.zeros((2, *shape), bool)
+    for row, descriptor in descriptors.items():
+        tile, span = pieces(descriptor.tile, size), (row, slice(descriptor.tile.size // size))
+        offsets[span], addresses[span] = descriptor.lds_address + tile.in_lds, descriptor.address + tile.in_memory
+        is_used[span], is_inside[span] = True, tile.is_inside
+    transfer = Transfer(line, ticket, is_inside, addresses[is_inside], size, False)
+    (_load if is_load else _store)(c, transfer, c.lds.locate(c, offsets, size, is_used if is_load else is_inside, 1))
 
 
 def _load(c: Cohort, transfer: Transfer, places: Array) -> None:
@@ -156,3 +56,37 @@ def _store(c: Cohort, transfer: Transfer, places: Array) -> None:
     if doubt is not None:
         raise c.place(Fault("uninitialised", "the stored tile holds LDS that nothing has written"), doubt != 0)
     c.memory.write(c, transfer, data[transfer.lanes])
+
+
+def _signal(c: Cohort, line: int, ticket: Ticket, barriers: dict[int, int]) -> None:
+    offsets, is_used = np.zeros((len(c), 1), I64), np.zeros((len(c), 1), bool)
+    offsets[list(barriers), 0], is_used[list(barriers)] = list(barriers.values()), True
+    c.lds.arrive(c, line, ticket, offsets, is_used, np.ones_like(offsets))
+
+
+@implements(*(f"tensor_{name}_lds{form}" for name in ("load_to", "store_from") for form in ("", "_d2")))
+def _copy(d: Decoder) -> Run:
+    d.require(d.chip.generation == 12.5)
+    d.step.unit, line, is_load = Unit.MEMORY, d.line, "load" in d.opcode
+    groups = [d.register(index, "s", GROUP_WORDS[index]) for index in range(4 if len(d.operands) > 2 else 2)]
+    d.flag("th"), d.flag("scope")
+
+    def run(c: Cohort) -> None:
+        c.undefined.require(c, d.step.reads, "the tensor descriptor", line)
+        ticket, descriptors = c.counters.issue("tensor", line), _descriptors(c, groups, is_load=is_load)
+        if ticket.serial - c.counters.finished["tensor"] > _MOST_IN_FLIGHT:
+            detail = f"a wave may have {_MOST_IN_FLIGHT} tensor copies that no s_wait_tensorcnt has covered"
+            raise Fault("missing wait", detail)
+        for row, descriptor in descriptors.items():
+            if descriptor.mask:
+                c.clusters.request(c, row, line, descriptor.mask, (descriptor.address, *descriptor.tile[:4]))
+        try:
+            if moving := {row: descriptor for row, descriptor in descriptors.items() if descriptor.tile.size}:
+                _move(c, line, ticket, moving, is_load=is_load)
+            if barriers := {row: each.barrier for row, each in descriptors.items() if each.barrier is not None}:
+                _signal(c, line, ticket, barriers)
+        except Fault as fault:
+            fault.lane = 0  # The copy belongs to no lane.
+            raise
+
+    return run

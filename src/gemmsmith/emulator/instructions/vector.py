@@ -19,7 +19,6 @@ from gemmsmith.emulator.decoder import (
     U32,
     U64,
     Decoder,
-    Run,
     Writer,
     implements,
 )
@@ -38,6 +37,7 @@ from gemmsmith.emulator.instructions.functions import (
 )
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.registers import EXEC
+from gemmsmith.emulator.steps import Run
 
 _TRANSCENDENTAL: dict[str, Callable[[Array], Any]] = {
     "rcp": np.reciprocal,
