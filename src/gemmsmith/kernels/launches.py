@@ -69,7 +69,8 @@ def launches(
     steps = []
     for side in (side for side in "ab" if solution.of("pack", side)):
         sizes = {**problem.sizes, "batch": problem.batches_of(side) if strides[side].batch else 1}
-        placed[side] = _scratch_tensor(g.kind.tensors[side], sizes, workspace, near=solution.loop == "cooperative")
+        by_threads = not isinstance(g, RingGeometry) and side not in g.moved
+        placed[side] = _scratch_tensor(g.kind.tensors[side], sizes, workspace, near=by_threads)
         groups = companions.packing_blocks(g, side).groups(sizes) * sizes["batch"]
         steps.append(Launch(f"pack_{side}", groups, common | _tensor_arguments("packed", *placed[side])))
     if g.kind.epilogue.bias_gradient and g.kind.epilogue.bias_source == "d":
