@@ -15,15 +15,13 @@ from gemmsmith import ir
 from gemmsmith.ir import Number, Operand, Pointer, Value
 from gemmsmith.kernels.arguments import View
 from gemmsmith.problem import DType, Tensor
-from gemmsmith.targets import Layout
+from gemmsmith.targets import MAX_ACCESS_BYTES, Layout
 from gemmsmith.targets.layout import Vectors
-
-MAX_VECTOR_BYTES = 16
 
 
 def interior_width(tensor: Tensor, layout: Layout) -> int:
     """The longest vector for a tile that lies wholly inside the tensor."""
-    widest = MAX_VECTOR_BYTES // tensor.dtype.bytes
+    widest = MAX_ACCESS_BYTES // tensor.dtype.bytes
     allowed = widest if ir.current().target.unaligned_access and not tensor.strided else tensor.aligned_elements
     return math.gcd(layout.run(tensor.fastest), allowed) if tensor.axes else 1
 

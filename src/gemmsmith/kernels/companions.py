@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gemmsmith import ir
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import I64, Bytes, Fragment, Operand, Pointer
-from gemmsmith.kernels.access import MAX_VECTOR_BYTES, Place, TileAccess, interior_width, numbers_in, packed, safe_width
+from gemmsmith.kernels.access import Place, TileAccess, interior_width, numbers_in, packed, safe_width
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.kernels.conversion import converted
 from gemmsmith.kernels.epilogue import UNREDUCED, TileEpilogue, unreduced_tensor
@@ -15,7 +15,7 @@ from gemmsmith.kernels.output import slot_view, whole_vectors
 from gemmsmith.kernels.reductions import LOADS_IN_FLIGHT, added
 from gemmsmith.kernels.work import Tiles
 from gemmsmith.solution.tiling import AXIS_OF, Tiling
-from gemmsmith.targets import Digit, Layout
+from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout
 
 THREADS = 256
 
@@ -52,7 +52,7 @@ def cluster_tile(g: Tiling) -> dict[str, int]:
 
 def finishing_blocks(g: Tiling) -> Blocks:
     slow, fast = g.kind.d.axes
-    width = math.gcd(cluster_tile(g)[fast], MAX_VECTOR_BYTES // g.partial_type.bytes)
+    width = math.gcd(cluster_tile(g)[fast], MAX_ACCESS_BYTES // g.partial_type.bytes)
     across = math.gcd(cluster_tile(g)[fast] // width, THREADS)
     return Blocks(
         Layout((Digit(fast, width),), (Digit(fast, across, width), Digit(slow, THREADS // across))), g.kind.d.axes
@@ -116,7 +116,7 @@ def packing_blocks(g: Tiling, side: str) -> Blocks:
             (Digit(fast, run), Digit(slow, 8, THREADS // 64)), (Digit(fast, 64, run), Digit(slow, THREADS // 64))
         )
     else:  # A thread turns a small block, so that its loads and its stores both fill whole sectors.
-        run, lines = min(run, max(1, 4 // source.dtype.bytes)), MAX_VECTOR_BYTES // result.dtype.bytes
+        run, lines = min(run, max(1, 4 // source.dtype.bytes)), MAX_ACCESS_BYTES // result.dtype.bytes
         thread = (Digit(fast, 8, run), Digit(slow, 8, lines), Digit(fast, THREADS // 64, 8 * run))
         layout = Layout(
             (Digit(fast, run), Digit(slow, lines), Digit(fast, max(1, 16 // (run * lines)), 32 * run)), thread
@@ -140,7 +140,7 @@ def _pack_block(g: Tiling, side: str) -> None:
     loaded = [source.load(vector) for vector in range(len(source.vectors.starts))]
     elements = [Bytes(loaded[vector], position * view.tensor.dtype.bytes) for vector, position in source.vectors.place]
     elements = converted(elements, g.declared, side, g.shared_type(side))
-    padded = replace(place, limit=whole_vectors(place.limit, replace(result, whole=MAX_VECTOR_BYTES)))
+    padded = replace(place, limit=whole_vectors(place.limit, replace(result, whole=MAX_ACCESS_BYTES)))
     target = TileAccess(product.view("packed", result), layout, padded, interior_width(result, layout), wide=True)
     for vector, members in enumerate(target.vectors.members):
         target.store(vector, ir.gather([elements[member] for member in members], result.dtype.bytes))

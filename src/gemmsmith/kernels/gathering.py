@@ -41,8 +41,7 @@ class GatheringLoader(Loader):
         view, tile_k = piece.product.view(self.side), self.g.solution.tile_k
         indices = view.indices
         assert indices
-        last = ir.minimum(piece.limit(self.axis), self.g.solution.tile(self.axis)) - 1
-        last = last & -self.width if self.tensor.fastest == self.axis else last
+        last = self._last_row(piece)
 
         def element(start: dict[str, int], skipped: int) -> Pointer:
             within, depth, further = self._position(start)
