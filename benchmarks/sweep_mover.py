@@ -27,7 +27,9 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--refusals", action="store_true", help="list why draws were refused")
     options, right, wrong, refusals = parser.parse_args(), 0, 0, Counter[str]()
-    for seed in itertools.takewhile(lambda _: right + wrong < options.kernels, itertools.count(options.first)):
+    seeds = itertools.count(options.first)
+    while right + wrong < options.kernels:
+        seed = next(seeds)
         try:
             family = drawn(seed, device_named("gfx1250"))
             found = [line for _ in range(CASES) for line in family.failures(integers=True)]

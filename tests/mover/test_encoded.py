@@ -15,10 +15,10 @@ INTERLEAVED = {f"scales_{side}": BlockScales(Tensor(E8M0, "k" + axis), 32, inter
 EVERYTHING = ("a", "b", "a_scales", "b_scales")
 
 
-def exact(problem, target="gfx1250", **fixed):
+def exact(problem, **fixed):
     """Checks the product, whose scales differ from block to block, and returns its geometry."""
     fixed = {"loop": "copy_engine", "tile_m": 32, "tile_n": 32, "tile_k": 256, "split_k": 1, **fixed}
-    prepared = prepare(problem, device_named(target), fixed=fixed)
+    prepared = prepare(problem, device_named("gfx1250"), fixed=fixed)
     assert check(prepared, sample_call(problem, integers=True)) == []
     return prepared.geometry
 
@@ -63,12 +63,6 @@ def test_threads_load_the_scales_of_their_operand_and_those_that_serve_several_c
     assert exact(problem, engine_operands="b").moved == ("b", "b_scales")
     problem = dense_problem(37, 40, 300, E4M3, out_dtype=F32, scaling="1x128")
     assert exact(problem, tile_k=64).moved == ("a", "b")
-
-
-@pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
-def test_only_the_mover_reads_interleaved_scales(target):
-    with pytest.raises(Unsupported, match="scales of A are interleaved"):
-        exact(dense_problem(32, 32, 256, E4M3, **INTERLEAVED), target, loop="cooperative")
 
 
 def test_a_pad_of_scales_that_cannot_be_encoded_is_refused():

@@ -23,8 +23,9 @@ GFX1250 = target_named("gfx1250")
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layout"), [(BF16, "rrr"), (F16, "ccc"), (E4M3, "crr"), (I8, "rcr"), (F32, "rrc"), (F64, "crr"), (C128, "rcr")]
-)  # fmt: skip
+    ("dtype", "layout"),
+    [(BF16, "rrr"), (F16, "ccc"), (E4M3, "crr"), (I8, "rcr"), (F32, "rrc"), (F64, "crr"), (C128, "rcr")],
+)
 def test_every_type_and_layout(dtype, layout):
     depth = 128 // dtype.bytes
     assert moved(dtype, (37, 21, 2 * depth + 3), {"layout": layout}, tile_k=depth).mistakes() == []

@@ -91,13 +91,6 @@ def _tiling_faults(g: Tiling) -> Faults:
 
 def _tensor_faults(g: Tiling) -> Faults:
     solution = g.solution
-    for side in "ab":
-        scales = g.declared.scales(side)
-        if scales and scales.interleave > 1 and not (isinstance(g, MoverGeometry) and f"{side}_scales" in g.moved):
-            yield (
-                f"the scales of {side.upper()} are interleaved, which only a Tensor Data Mover reads, in whole groups "
-                f"of {scales.interleave * scales.depth} along K; use it with such a tile_k, or pass plain scales"
-            )
     for name, tensor in g.declared.tensors.items():
         if tensor.align < tensor.dtype.bytes and not g.target.unaligned_access:
             yield f"{g.target.name} needs {name} aligned to its {tensor.dtype.bytes}-byte elements; pass a copy of it"

@@ -68,7 +68,7 @@ class MoverGeometry(CooperativeGeometry):
 
     def _goes_along(self, name: str) -> bool:
         """Scales and metadata go with their operand, where a stage holds whole blocks just as they are stored."""
-        is_repeated = self.block_rows(name) > 1 and not self.has_one_row(name)
+        is_repeated = name in self.scales and self.scales[name].rows > 1 and not self.has_one_row(name)
         is_whole = (self.stored_per_element(name, "k") * self.stage_k).denominator == 1
         return is_whole and not (is_repeated or self.skips_shared(name) or self.kind.tensors[name].backwards)
 
@@ -93,10 +93,6 @@ class MoverGeometry(CooperativeGeometry):
             return super().is_k_major(side)
         asked: bool | None = self.asked("k_major", side)
         return self.kind.tensors[side].fastest == "k" if asked is None else asked
-
-    def interleave(self, side: str) -> int:
-        scales = self.kind.scales(self.kind.operand_of(side)) if side in self.block_depths else None
-        return scales.interleave if scales else super().interleave(side)
 
     @property
     def movers(self) -> int:

@@ -57,7 +57,7 @@ def _operand_faults(g: MoverGeometry, side: str) -> Faults:
 def _padding_faults(g: MoverGeometry, name: str) -> Faults:
     """Where several arrangements were tried, the first says why none will do."""
     tiles = list(g.unchecked_arrangements(name))
-    pad_name = f"pad_scales_{name[0]}" if name in g.block_depths else f"pad_{name}"
+    pad_name = f"pad_scales_{name[0]}" if name in g.scales else f"pad_{name}"
     pad, interval = g.asked("pad", name), g.asked("pad_interval", name)
     if interval is not None and interval < 0:
         yield f"pad_interval_{name}={interval} is negative; use 0 to pad every line"
