@@ -1,9 +1,11 @@
-"""The examples in docs/api.md and docs/cli.md run as they are written, and no option is left out."""
+"""The examples in the pages on Python and the command line run as they are written, and no option is left out."""
 
 import re
 import shlex
 from dataclasses import fields
 from pathlib import Path
+
+import pytest
 
 import gemmsmith
 from gemmsmith.api.options import Options
@@ -20,13 +22,15 @@ def examples(page, language):
     return "".join(found)
 
 
-def test_python_examples():
-    exec(examples("api.md", "python"), {})
+@pytest.mark.parametrize("page", ["api.md", "scaled-and-sparse.md"])
+def test_python_examples(page):
+    exec(examples(page, "python"), {})
 
 
-def test_shell_examples(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["cli.md", "scaled-and-sparse.md"])
+def test_shell_examples(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
-    for line in examples("cli.md", "sh").splitlines():
+    for line in examples(page, "sh").splitlines():
         assert main(shlex.split(line)[1:]) == 0, line
 
 

@@ -55,6 +55,43 @@ def test_features_run_from_the_command_line(command, flags, target):
     assert command(f"run -m 40 -n 24 -k 72 --target {target} {flags} --json")["passed"]
 
 
+ENCODED = {
+    "mxfp8 x mxfp4 -> bf16": "--dtype mxfp8 --dtype-b mxfp4 --bias",
+    "mxfp6_e3m2 -> f32": "--dtype mxfp6_e3m2 --out-dtype f32 --batch 2 --batching pointers",
+    "e4m3_1x128 x e4m3_128x128 -> bf16": "--dtype e4m3_1x128 --dtype-b e4m3_128x128 --batch 2 --batching rows",
+    "i8 x sparse i8 -> i32": "--dtype i8 --sparse b --metadata-layout 0",
+}
+
+
+@pytest.mark.parametrize("types", ENCODED)
+def test_scaled_and_sparse_kernels_are_generated_and_emulated(command, tmp_path, types):
+    files = command(f"generate {SMALL} {ENCODED[types]} --json -o", tmp_path)["files"]
+    assert types in command("emulate", files[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", ENCODED)
+def test_large_scaled_and_sparse_products_run_on_the_gpu(command, types):
+    assert command(f"run -m 1100 -n 2048 -k 1024 {ENCODED[types]} --json")["passed"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dtype mxfp5", "unknown type 'mxfp5'; did you mean 'mxfp"),
+        ("--dtype mxfp4 --layout rrr", "B is e2m1, packed along K"),
+        ("--dtype mxfp6 -k 30", "k=30 .* multiple of 4"),
+        ("--dtype e8m0", "a cannot have the type e8m0"),
+        ("--dtype bf16 --dtype-b mxfp4", "precision"),
+        ("--sparse ab", "unknown sparse operand 'ab'"),
+        ("--sparse a --dtype mxfp4", "sparse operand cannot be e2m1"),
+        ("--metadata-layout 0", "add --sparse"),
+    ],
+)
+def test_an_impossible_encoding_is_refused(command, flags, message):
+    assert re.search(message, command(f"explain {flags}", status=2))
+
+
 @pytest.mark.gpu
 def test_run_times_a_large_product_on_the_gpu(command):
     report = command("run -m 4096 -n 4096 -k 4096 --alpha 0.5 --bias --activation gelu --json")

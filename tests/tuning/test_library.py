@@ -6,7 +6,7 @@ import pytest
 
 from gemmsmith.errors import InvalidInput, ToolError
 from gemmsmith.problem import Epilogue, Problem, Tensor, dense_problem
-from gemmsmith.problem.dtypes import BF16, F32
+from gemmsmith.problem.dtypes import BF16, E4M3, F32
 from gemmsmith.runtime import open_device
 from gemmsmith.runtime.host import check, sample_call
 from gemmsmith.runtime.prepared import prepare_solution
@@ -86,6 +86,25 @@ def test_a_column_major_entry_serves_the_row_major_call_correctly():
     assert (choice.reason, choice.solution.tile_m, choice.solution.tile_n) == ("exact", 32, 64)
     assert (mirrored_problem(call), mirrored_solution(choice.solution)) == (logged, solution)
     assert check(prepare_solution(call, open_device("gfx942", "emulator"), choice.solution), sample_call(call)) == []
+
+
+@pytest.mark.parametrize(
+    ("own", "mirrored"),
+    [
+        ({"scaling": ("1x128", "128x128")}, {"scaling": ("128x128", "1x128")}),
+        ({"sparse": "a", "out_dtype": BF16}, {"sparse": "b", "out_dtype": BF16}),
+    ],
+)
+def test_an_entry_for_encoded_operands_serves_only_them_and_their_mirror(tmp_path, own, mirrored):
+    logged, call = dense_problem(72, 40, 256, E4M3, layout="rcc", **own), dense_problem(40, 72, 256, E4M3, **mirrored)
+    solution = ranked(logged, TARGET, fixed={"tile_m": 64, "tile_n": 32})[0]
+    update_library(tmp_path / "a.json", [Entry(target="gfx942", problem=logged, solution=solution, basis="imported")])
+    (entry,) = read_library(tmp_path / "a.json")
+    assert mirrored_problem(entry.problem) == call
+    choice = chosen(entry, call)
+    assert (choice.reason, choice.solution.tile_m) == ("exact", 32)
+    assert check(prepare_solution(call, open_device("gfx942", "emulator"), choice.solution), sample_call(call)) == []
+    assert Library([entry]).related("gfx942", dense_problem(72, 40, 256, E4M3, layout="rcc", out_dtype=BF16).type) == []
 
 
 def test_a_measured_entry_replaces_a_modelled_one_in_either_order(entry):

@@ -7,7 +7,7 @@ from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.workloads import read_workload, workload
 from gemmsmith.formats.workloads.recording import call_counter
 from gemmsmith.problem import Activation, Epilogue, Tensor, dense_problem
-from gemmsmith.problem.dtypes import BF16, C128, E4M3, E4M3FNUZ, F16, F32, TF32
+from gemmsmith.problem.dtypes import BF16, C128, E2M1, E4M3, E4M3FNUZ, F16, F32, TF32
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "workloads"
 LINEAR = "-m 768 -n 96 -k 3072 --transA T --transB N --a_type bf16_r --b_type bf16_r --c_type bf16_r --d_type bf16_r"
@@ -43,6 +43,10 @@ def linear(dtype=BF16, **options):
         (
             f"hipblaslt-bench {LINEAR} --a_type f8_r --b_type f8_r --scaleA 2 --scaleB 1",
             linear(E4M3, out_dtype=BF16, epilogue=Epilogue(scale_a=Tensor(F32, ""), scale_b=Tensor(F32, "n"))),
+        ),
+        (
+            f"hipblaslt-bench {LINEAR} --a_type f4_r --b_type f8_r --scaleA 3 --scaleB 3 --lda 3072",
+            linear(E4M3, dtype_b=E2M1, scaling="mx"),
         ),
         ("hipblaslt-bench -m 64", dense_problem(128, 64, 128, F16, layout="rrr")),
         (
@@ -196,3 +200,14 @@ def test_the_samples_agree_with_each_other():
     }  # fmt: skip
     assert {name for name, each in found.items() if each.passed_over} == {"rocblas-bench.log", "rocblas-profile.yaml"}
     assert sum(len(each.calls) for each in found.values()) == 133
+
+
+def test_a_table_names_formats_and_sparse_operands(read):
+    rows = "M,N,K,dtype,dtype_b,sparse\n96,768,3072,MXFP8,mxfp4,\n96,768,3072,,e4m3_128x128,no\n96,768,3072,fp16,,B\n"
+    assert list(read(rows, {"dtype": "e4m3_1x128"}).calls) == [
+        linear(E4M3, dtype_b=E2M1, scaling="mx"),
+        linear(E4M3, scaling=("1x128", "128x128")),
+        linear(F16, sparse="b", metadata_layout=1),
+    ]
+    with pytest.raises(InvalidInput, match=r"line 2: k=100 .* multiple of 8"):
+        read("M,N,K,sparse\n8,8,100,a\n")

@@ -18,7 +18,7 @@ from gemmsmith.api.lowering import with_arrays
 from gemmsmith.api.operands import Encoded, parts_of
 from gemmsmith.api.options import NUMBERS, ROLES, Arguments, Shortcut, given
 from gemmsmith.api.routine import Routine
-from gemmsmith.errors import Error
+from gemmsmith.errors import Error, Unsupported
 
 SHORTCUTS_TRIED = 4
 _UNKEYABLE = (Error, LookupError, TypeError, AttributeError, RuntimeError, OverflowError)
@@ -86,6 +86,8 @@ class Routines:
         addresses: dict[str, int] = {}
         parts = None
         if isinstance(arguments["a"], Encoded) or isinstance(arguments["b"], Encoded):
+            if "subscripts" in operands:
+                raise Unsupported("einsum takes plain arrays; use matmul, or dequantize or decompress the operand")
             arguments = arguments | (parts := parts_of(arguments["a"], arguments["b"]))
         try:
             routine = self.known[operands, key_of(arguments, addresses)]

@@ -11,9 +11,21 @@ from typing import Annotated
 import typer
 
 from gemmsmith import __version__
+from gemmsmith.collector import paused_collector
 from gemmsmith.errors import Error
 
-COMMANDS = ("run", "generate", "emulate", "explain", "build", "convert", "tune", "bench", "targets", "selftest")
+COMMANDS = {
+    "run": "Run one product, and check it.",
+    "generate": "Write a kernel's source and binary.",
+    "emulate": "Run an AMD assembly file in the emulator.",
+    "explain": "Say why a solution is chosen, and what it uses.",
+    "build": "Make kernels from Tensile's files or a library.",
+    "convert": "Convert between Tensile's logic files and libraries.",
+    "tune": "Search a workload for the fastest kernels.",
+    "bench": "Time the suites beside the vendor library.",
+    "targets": "List the targets, with their types and features.",
+    "selftest": "Check the GPU that is present.",
+}
 BAD_INPUT, INTERRUPTED = 2, 130
 
 
@@ -35,11 +47,13 @@ def _root(
     """
 
 
-def application(names: Sequence[str] = COMMANDS) -> typer.Typer:
+def _application(chosen: str) -> typer.Typer:
+    """Only the chosen command is imported. The others are there to be listed."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for name in names:
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    for name, summary in COMMANDS.items():
+        command = getattr(importlib.import_module(f"{__name__}.{name}"), name) if name == chosen else lambda: None
+        app.command(name, short_help=summary)(command)
     return app
 
 
@@ -47,7 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        application([name for name in COMMANDS if name in arguments[:1]] or COMMANDS)(arguments, prog_name="gemmsmith")
+        with paused_collector():
+            app = _application(next((word for word in arguments if not word.startswith("-")), ""))
+        app(arguments, prog_name="gemmsmith")
     except SystemExit as stop:
         if stop.code == INTERRUPTED:
             return _complain("interrupted", INTERRUPTED)

@@ -124,6 +124,10 @@ def can_multiply(a: DType, b: DType) -> bool:
     return a is b or (a.is_fp8 and b.is_fp8) or (a in MX_ELEMENTS and b in MX_ELEMENTS)
 
 
+def natural_accumulator(factor: DType) -> DType:
+    return I32 if factor.kind == "int" else factor if factor in (F64, C64, C128) else F32
+
+
 def stored_as(dtype: DType) -> DType:
     return F32 if dtype is TF32 else dtype
 

@@ -17,29 +17,24 @@ from functools import cached_property
 from typing import Any, Literal
 
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.errors import InvalidInput, Unsupported
+from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.block_scales import BlockScales, named_scales
 from gemmsmith.problem.contraction import Contraction, Extents, extents_or_flat
 from gemmsmith.problem.dtypes import (
     BF16,
-    C64,
-    C128,
-    DTYPES,
     F16,
     F32,
-    F64,
     I32,
     TF32,
-    U8,
     DType,
-    can_multiply,
+    natural_accumulator,
     stored_as,
 )
 from gemmsmith.problem.encoding import METADATA_DEPTH, metadata_tensor
 from gemmsmith.problem.epilogue import TENSOR_FIELDS, Epilogue
-from gemmsmith.problem.expression import walk
 from gemmsmith.problem.indexed import dense_index_strides, describe_indexed
 from gemmsmith.problem.tensor import MAX_ALIGN, Strides, Tensor, describe, packed_strides
+from gemmsmith.problem.type_checks import check_type
 
 MAX_SIZE = 2**31 - 2**16  # Kernels count in 32 bits, and round sizes up to whole tiles.
 
@@ -51,9 +46,7 @@ Batching = Literal[
     "ragged_k",  # `offsets` deals K among the matrices of D: the weight gradient of ragged_m.
     "list",  # `records` holds the sizes, addresses and strides of each product.
 ]
-_AXES = {"a": ("mk", "km"), "b": ("kn", "nk"), "d": ("mn", "nm"), "amax": ("",)}
 _OWN_FIELDS = ("a", "b", "d", "metadata")
-_EPILOGUE_AXES = ("", "m", "n", "mn", "nm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,71 +72,7 @@ class ProblemType:
     contraction: Contraction | None = None  # M, N, K and the batch are each made of several indices.
 
     def __post_init__(self) -> None:
-        self._check_encoding()
-        a, b = self.factor_types
-        if not can_multiply(a, b):
-            raise InvalidInput(f"cannot multiply {a} by {b}; convert one, or name a type to multiply both in")
-        if (self.a.dtype.kind, self.b.dtype.kind) != (a.kind, b.kind):
-            raise InvalidInput(f"{self.a.dtype} and {self.b.dtype} cannot be multiplied as {a} and {b}")
-        if self.accumulate not in (None, _natural_accumulator(a), *((F16,) if a is F16 else ())):
-            raise InvalidInput(f"{a} cannot accumulate in {self.accumulate}; use {_natural_accumulator(a)}")
-        if self.compute not in (None, self.acc_type, *((F32,) if self.acc_type in (I32, F16) else ())):
-            raise InvalidInput(f"the epilogue of a sum in {self.acc_type} cannot compute in {self.compute}")
-        if self.epilogue.stochastic_rounding and not self.d.dtype.is_fp8:
-            raise InvalidInput(f"stochastic rounding is for fp8 output, not {self.d.dtype}")
-        for name, tensor in self.tensors.items():
-            if tensor.axes not in (valid := _AXES.get(self.operand_of(name) or name, _EPILOGUE_AXES)):
-                raise InvalidInput(f"{name} cannot have the axes {tensor.axes!r}; use one of {valid}")
-        self._check_epilogue_types()
-
-    def _check_encoding(self) -> None:
-        for name, tensor in {"a": self.a, "b": self.b, "d": self.d, **self.epilogue.tensors}.items():
-            if tensor.dtype.name not in DTYPES and not (tensor.dtype.is_sub_byte and name in ("a", "b")):
-                raise InvalidInput(f"{name} cannot have the type {tensor.dtype}; use one of {', '.join(DTYPES)}")
-        if bool(self.sparse) != bool(self.metadata) or (self.metadata and self.metadata.dtype is not U8):
-            raise InvalidInput("a sparse operand and its metadata, of type u8, come together; give both")
-        for side, factor in zip("ab", self.factor_types, strict=True):
-            tensor, scales = self.tensors[side], self.scales(side)
-            if factor.name not in DTYPES and factor is not tensor.dtype:
-                raise InvalidInput(f"{side.upper()} cannot be rounded to {factor} on the way in; quantize it first")
-            if tensor.dtype.is_sub_byte and (tensor.fastest != "k" or tensor.strided):
-                raise InvalidInput(
-                    f"{side.upper()} is {tensor.dtype}, packed along K, so K must be contiguous; "
-                    "use a row-major A and a column-major B"
-                )
-            if side == self.sparse and (tensor.dtype.is_sub_byte or tensor.dtype.kind == "complex"):
-                raise Unsupported(f"a sparse operand cannot be {tensor.dtype}; use a real type of 8 bits or more")
-            if scales and self.acc_type is not F32:
-                raise Unsupported(f"block scales apply to sums in f32, not {self.acc_type}; use fp8 or another float")
-            if scales and scales.rows > 1 and (side, self.ragged_axis) == ("a", "m"):
-                raise Unsupported(f"a group may start inside a block of {scales.rows} rows of A; scale each row")
-            if scales and scales.interleave > 1 and self.batching in ("ragged_m", "list"):
-                raise Unsupported("groups and lists take scales in plain order; use interleave=1")
-        if self.is_encoded and self.ragged_axis == "k":
-            raise Unsupported("groups along K may start inside a block or a byte; use plain, dense operands")
-        if self.is_encoded and self.epilogue.bias_gradient and self.epilogue.bias_source != "d":
-            raise Unsupported("a bias gradient from A or B needs plain, dense operands; take it from D")
-
-    def _check_epilogue_types(self) -> None:
-        kind, epilogue = self.compute_type.kind, self.epilogue
-        for name, tensor in {"d": self.d, **epilogue.tensors}.items():
-            is_output = name == "d" or name in epilogue.outputs
-            if (tensor.dtype.kind == "complex") != (kind == "complex") and (is_output or kind != "complex"):
-                raise InvalidInput(f"{name} is {tensor.dtype}, but the product is {self.compute_type}; match them")
-            if kind == "int" and tensor.dtype.kind != "int":
-                raise InvalidInput(f"{name} is {tensor.dtype}, but the epilogue computes in i32; compute in f32")
-        if epilogue.amax and epilogue.amax.dtype is not F32:
-            raise InvalidInput(f"amax is written as f32, not {epilogue.amax.dtype}")
-        choices = range(max(1, len(epilogue.activations)))
-        nodes = [node for choice in choices for node in walk(*epilogue.results(choice).values())]
-        used = {node.op for node in nodes}
-        if kind == "complex" and used - {"input", "constant", "add", "sub", "mul", "neg"}:
-            raise Unsupported("complex results take only sums and products in their epilogue; drop the activation")
-        if kind == "int" and (real := used & {"div", "exp", "log", "sqrt", "tanh", "erf", "sigmoid"}):
-            raise InvalidInput(f"the activation uses {min(real)}, which i32 lacks; compute in f32")
-        for number in (float(node.leaf) for node in nodes if kind == "int" and node.op == "constant"):
-            if not (number.is_integer() and abs(number) < 2**31):
-                raise InvalidInput(f"the activation uses {number}, which i32 cannot hold; compute in f32")
+        check_type(self)
 
     @property
     def factor_types(self) -> tuple[DType, DType]:
@@ -151,7 +80,7 @@ class ProblemType:
 
     @property
     def acc_type(self) -> DType:
-        return self.accumulate or _natural_accumulator(self.factor_types[0])
+        return self.accumulate or natural_accumulator(self.factor_types[0])
 
     @property
     def compute_type(self) -> DType:
@@ -237,10 +166,6 @@ class ProblemType:
                 for name, t in self.tensors.items()
             }
         )
-
-
-def _natural_accumulator(factor: DType) -> DType:
-    return I32 if factor.kind == "int" else factor if factor in (F64, C64, C128) else F32
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,25 @@
-"""A target that is not present: AMD runs from its assembly, and NVIDIA from the IR."""
+"""A target that is not present: AMD runs from its assembly, and NVIDIA from the IR.
+
+The emulator and the interpreter are imported when a kernel first runs, since most processes need neither.
+"""
 
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gemmsmith import emulator
 from gemmsmith.errors import DeviceError
-from gemmsmith.ir.interpreter import Descriptor, interpret
 from gemmsmith.kernels import MAIN, Argument, Launches, Ref, TensorMap
 from gemmsmith.kernels.launches import COUNTERS, WORKSPACE, WORKSPACE_ALIGN
 from gemmsmith.problem.dtypes import Array
 from gemmsmith.runtime.device import Addresses, Executable, KernelSource, Scalars, packed_arguments
 from gemmsmith.targets import Target
+
+if TYPE_CHECKING:
+    from gemmsmith import emulator
 
 Runner = Callable[[Mapping[str, Any], int], None]
 
@@ -23,7 +27,7 @@ Runner = Callable[[Mapping[str, Any], int], None]
 class KernelFault(DeviceError):
     """What would go wrong on hardware, in the kernel for `role`."""
 
-    def __init__(self, role: str, fault: emulator.Fault) -> None:
+    def __init__(self, role: str, fault: "emulator.Fault") -> None:
         super().__init__(role, fault)
         self.role, self.fault = role, fault
 
@@ -33,6 +37,8 @@ class KernelFault(DeviceError):
 
 @contextmanager
 def _blaming(role: str) -> Iterator[None]:
+    from gemmsmith import emulator
+
     try:
         yield
     except emulator.Fault as fault:
@@ -58,9 +64,9 @@ class EmulatedDevice:
         *,
         resident: int | None = None,
         seed: int | None = None,
-        observer: emulator.memory.Observer | None = None,
+        observer: "emulator.memory.Observer | None" = None,
         interpreted: bool = False,
-        inspectors: Mapping[str, emulator.Inspector] | None = None,
+        inspectors: Mapping[str, "emulator.Inspector"] | None = None,
         max_instructions: int | None = None,
     ) -> None:
         self.target, self.chip, self.resident, self.seed, self.observer = target, target.chip, resident, seed, observer
@@ -69,7 +75,7 @@ class EmulatedDevice:
         self.name = "interpreter" if self.interpreted else "emulator"
         self._runners: dict[str, Runner] = {}
         self._lock = threading.RLock()
-        self._memory = emulator.Memory()
+        self._memory: emulator.Memory  # While arrays are held.
 
     def resident_groups(self, kernel: KernelSource) -> int:
         with _blaming(MAIN):
@@ -82,6 +88,8 @@ class EmulatedDevice:
         return self._runners[source.key]
 
     def _interpreting(self, source: KernelSource) -> Runner:
+        from gemmsmith.ir.interpreter import interpret
+
         kernel, strict = source.build(), not self.target.unaligned_access
         return lambda values, groups: interpret(
             kernel,
@@ -94,6 +102,8 @@ class EmulatedDevice:
         )
 
     def _emulating(self, source: KernelSource) -> Runner:
+        from gemmsmith import emulator
+
         compiled = source.compile()
         program, signature = emulator.parse(compiled.source), compiled.signature
         return lambda values, groups: emulator.launch(
@@ -109,6 +119,8 @@ class EmulatedDevice:
         )
 
     def bind(self, kernels: Mapping[str, KernelSource], launches: Launches) -> Executable:
+        from gemmsmith import emulator
+
         runners = {}
         for role, source in kernels.items():
             with _blaming(role):
@@ -129,6 +141,8 @@ class EmulatedDevice:
 
     @contextmanager
     def holding(self, arrays: Mapping[str, Array], written: Sequence[str]) -> Iterator[dict[str, int]]:
+        from gemmsmith import emulator
+
         with self._lock:
             self._memory = emulator.Memory(self.observer)
             try:
@@ -142,6 +156,8 @@ class EmulatedDevice:
 
 def _resolved(argument: Argument, addresses: Addresses) -> Any:
     if isinstance(argument, TensorMap):
+        from gemmsmith.ir.interpreter import Descriptor
+
         strides = (argument.element_bytes, *argument.strides)
         return Descriptor(_resolved(argument.base, addresses), argument.extents, strides, argument.box)
     return addresses.get(argument.name, 0) + argument.offset if isinstance(argument, Ref) else argument
