@@ -13,7 +13,7 @@ from typer import Argument, Option
 from gemmsmith.cli.output import JsonFlag, TargetFlag, finish
 from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.workloads import Workload, read_workload
-from gemmsmith.problem import dense_problem, dtype_named
+from gemmsmith.formats.workloads.table import check_defaults
 from gemmsmith.problem.dtypes import E4M3FNUZ
 from gemmsmith.problem.records import to_record
 from gemmsmith.runtime import open_device
@@ -67,15 +67,8 @@ def tune(
     _check_outputs(files, output, [path for path in (report, table) if path], dry_run)
     if report:
         require_plots()
-    dense_problem(
-        1,
-        1,
-        1,
-        dtype_named(dtype or "bf16"),
-        out_dtype=dtype_named(out_dtype) if out_dtype else None,
-        layout=layout or "rcr",
-    )
     defaults = {key: text for key, text in (("dtype", dtype), ("out_dtype", out_dtype), ("layout", layout)) if text}
+    check_defaults(defaults)
     configs = [path for path in files if is_config(path)]
     if configs and (defaults or len(configs) < len(files)):
         raise InvalidInput("a Tensile config is a whole search; tune it without other workloads, types or layouts")
