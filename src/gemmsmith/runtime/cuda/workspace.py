@@ -9,9 +9,8 @@ import ctypes
 from cuda.bindings import driver as cu
 
 from gemmsmith.runtime.cuda.driver import call, failure, outside_capture, raw
-from gemmsmith.runtime.workspace import Block, grown
+from gemmsmith.runtime.workspace import MAX_STREAMS, Block, grown
 
-MAX_STREAMS = 128  # Nothing says when a stream is destroyed, so the block that was made longest ago goes.
 _POINTER = ctypes.c_void_p
 
 
