@@ -5,6 +5,7 @@ import subprocess
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import ml_dtypes
@@ -25,7 +26,12 @@ TYPES = {
     "fp8e5": (ml_dtypes.float8_e5m2, "fp32"),
 }
 RESULTS = {"fp32": np.float32, "i32": np.int32, "fp64": np.float64}
-MX_TYPES = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e2m1": ml_dtypes.float4_e2m1fn}
+MX_TYPES = {
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+}
 NATIVE_TYPES = {
     "gfx908": "fp16 bf16 i8 fp32",
     "gfx90a": "fp16 bf16 i8 fp32 fp64",
@@ -49,6 +55,7 @@ class Case:
     threads: int
     groups: int = 1
     dynamic_lds: int = 0
+    cluster: int | None = None
 
     def run(self, program=None, **options):
         memory, packed = emulator.Memory(), b""
@@ -57,7 +64,12 @@ class Case:
             field = struct.pack("<Q", memory.map(value)) if isinstance(value, np.ndarray) else struct.pack("<i", value)
             packed += bytes(-len(packed) % len(field)) + field
         program = program or emulator.parse(self.text)
-        sizes = {"groups": self.groups, "threads": self.threads, "dynamic_lds": self.dynamic_lds}
+        sizes = {
+            "groups": self.groups,
+            "threads": self.threads,
+            "dynamic_lds": self.dynamic_lds,
+            "cluster": self.cluster,
+        }
         emulator.launch(program, packed, memory=memory, **sizes, **options)
         return arguments[self.result]
 
@@ -67,21 +79,24 @@ def small_integers(seed, *shape):
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(np.float64)
 
 
-def _triton(name, target, signature, constants, **options):
-    from emulator import triton_kernels
+def _triton(name, target, signature, constants, language="triton", **options):
     from triton import compile as compile_kernel
     from triton import knobs
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     hints = {
         (index,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * kind.startswith("*")
         for index, (argument, kind) in enumerate(signature.items())
         if argument != "rows"
     }
-    lanes = 64 if target.startswith("gfx9") else 32
-    source = ASTSource(
-        getattr(triton_kernels, name), signature | dict.fromkeys(constants, "constexpr"), constants, hints
+    lanes, kernel = (
+        64 if target.startswith("gfx9") else 32,
+        getattr(import_module(f"emulator.{language}_kernels"), name),
+    )
+    source = (ASTSource if language == "triton" else GluonASTSource)(
+        kernel, signature | dict.fromkeys(constants, "constexpr"), constants, hints
     )
     with warnings.catch_warnings(action="ignore"), knobs.amd.scope():
         knobs.amd.use_expert_scheduling = False  # A gfx1250 mode that moves more hazards to software.
@@ -108,11 +123,12 @@ def triton_described_product(target):
     return Case(arguments=arguments, result=2, expected=a @ b, **_triton("described", target, signature, {"T": 64}))
 
 
-def _mx_operand(seed, name):
-    values, exponents = small_integers(seed, 64, 384), np.random.default_rng(seed).integers(-2, 3, (64, 12))
+def _mx_operand(seed, name, depth=384, block=32, scale_name="e8m0"):
+    values, choices = small_integers(seed, 64, depth), [0.25, 0.5, 1, 2, 4] + [0.75, 1.5] * (scale_name == "e4m3")
+    scales = np.random.default_rng(seed).choice(choices, (64, depth // block))
     codes = values.astype(MX_TYPES[name]).view(np.uint8)
     codes = codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else codes
-    return codes, (127 + exponents).astype(np.uint8), values * 2.0 ** exponents.repeat(32, axis=1)
+    return codes, scales.astype(MX_TYPES[scale_name]), values * scales.repeat(block, axis=1)
 
 
 @cache
@@ -122,6 +138,41 @@ def triton_scaled_product(target, a_name, b_name, shape=0):
     (a, a_scales, a_values), (b, b_scales, b_values) = _mx_operand(1, a_name), _mx_operand(2, b_name)
     arguments = (a, b, np.zeros((64, 64), np.float32), a_scales, b_scales, 384)
     return Case(arguments=arguments, result=2, expected=a_values @ b_values.T, **kernel)
+
+
+@cache
+def gluon_product(name, copy, cluster):
+    """Two clusters. The work-groups of one split the tile's rows, and if there are four, its columns too."""
+    constants = {"T": 64, "SPLIT": ((1, 0), (0, 1))[: cluster // 2], "COPY": copy}
+    signature = {"a": "*fp16", "b": "*fp16", "c": "*fp32", "K": "i32"}
+    kernel = _triton(name, "gfx1250", signature, constants, "gluon", num_ctas=cluster)
+    a, b = small_integers(1, 128, 192), small_integers(2, 192, 64)
+    arguments = (a.astype(np.float16), b.astype(np.float16), np.zeros((128, 64), np.float32), 192)
+    return Case(arguments=arguments, result=2, expected=a @ b, groups=2 * cluster, cluster=cluster, **kernel)
+
+
+@cache
+def gluon_scaled_product(rows, block, scale_name):
+    scale = {"e8m0": "*u8", "e4m3": "*fp8e4nv"}[scale_name]
+    signature = {"a": "*u8", "b": "*u8", "c": "*fp32", "a_scales": scale, "b_scales": scale}
+    kernel = _triton("scaled", "gfx1250", signature, {"T": 64, "ROWS": rows, "BLOCK": block}, "gluon")
+    (a, a_scales, a_values), (b, b_scales, b_values) = (_mx_operand(n, "e2m1", 256, block, scale_name) for n in (1, 2))
+    arguments = (a, b, np.zeros((64, 64), np.float32), a_scales, b_scales)
+    return Case(arguments=arguments, result=2, expected=a_values @ b_values.T, **kernel)
+
+
+@cache
+def gluon_copy(index_type):
+    """A gather by row numbers of that type; with none, a tile of five dimensions."""
+    signature = {"source": "*fp16", "result": "*fp16"} | ({"rows": f"*{index_type}"} if index_type else {})
+    kernel = _triton("gathered" if index_type else "five_dimensions", "gfx1250", signature, {}, "gluon")
+    if index_type:
+        source, rows = np.arange(1, 1281, dtype=np.float16).reshape(40, 32), np.random.default_rng(0).permutation(44)
+        expected, extra = np.pad(source, ((0, 4), (0, 0)))[rows[:16]], [rows[:16].astype(f"int{index_type[1:]}")]
+    else:
+        source, extra = np.arange(1, 2881, dtype=np.uint16).view(np.float16).reshape(3, 4, 3, 5, 16), []
+        expected = np.pad(source, (0, 8))[1:3, 1:5, :2, 2:6, 8:24]
+    return Case(arguments=(source, np.ones(expected.shape, np.float16), *extra), result=1, expected=expected, **kernel)
 
 
 def clang(source, target, *flags):
@@ -207,6 +258,14 @@ PRODUCTS = [
     ),
     (triton_scaled_product, "gfx950", "e4m3", "e2m1", 16),
     (triton_described_product, "gfx1250"),
+    (gluon_product, "staged", "plain", 2),
+    (gluon_product, "staged", "synchronised", 4),
+    (gluon_product, "staged", "signalled", 1),
+    (gluon_product, "copied_by_lanes", "plain", 2),
+    (gluon_product, "copied_by_lanes", "signalled", 1),
+    (gluon_scaled_product, 16, 16, "e4m3"),
+    (gluon_scaled_product, 32, 32, "e8m0"),
+    *((gluon_copy, index_type) for index_type in ("", "i16", "i32")),
 ]
 
 

@@ -23,7 +23,9 @@ def disassembled(path, name, target):
     return f'.amdgcn_target "amdgcn-amd-amdhsa--{target}"\n{code}\n{descriptor}'
 
 
-@pytest.mark.parametrize("target", ["gfx900", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize(
+    "target", ["gfx900", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250"]
+)
 def test_the_code_object_gives_the_same_result_as_the_text(target, tmp_path):
     case = generated(target, 40, 24, 88, tile_m=32, tile_n=32, tile_k=32)
     (path := tmp_path / "kernel.hsaco").write_bytes(case.compiled.binary)

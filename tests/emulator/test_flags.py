@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from gemmsmith import emulator
 
-TARGETS = ["gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
+TARGETS = ["gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201", "gfx1250"]
 CHAIN = """
 #define DEVICE __MEMORY_SCOPE_DEVICE
 KERNEL(128) chain(__global uint *sums, __global uint *flags) {
@@ -73,6 +73,8 @@ def test_data_behind_a_flag_needs_an_acquire(target):
         ("gfx90a", "s_barrier"),
         ("gfx1100", "s_waitcnt_vscnt"),
         ("gfx1201", "s_wait_storecnt"),
+        ("gfx1250", "s_wait_storecnt"),
+        ("gfx1250", "global_wb"),
     ],
 )
 def test_a_flag_needs_every_step_of_the_release(target, step):
@@ -86,7 +88,9 @@ def test_waiting_for_a_group_that_cannot_start_is_a_deadlock():
         chain("gfx942").run(resident=1, seed=seed)
 
 
-@pytest.mark.parametrize(("target", "step"), [("gfx942", "buffer_wbl2"), ("gfx1201", "s_wait_storecnt")])
+@pytest.mark.parametrize(
+    ("target", "step"), [("gfx942", "buffer_wbl2"), ("gfx1201", "s_wait_storecnt"), ("gfx1250", "global_wb")]
+)
 def test_a_counter_carries_the_release_of_every_earlier_arrival(target, step):
     lanes = 64 if target == "gfx942" else 32
     arguments = np.zeros((4, lanes), np.uint32), np.zeros(1, np.uint32)

@@ -100,6 +100,7 @@ def launch(
             batches = [batch for batch in batches if batch.resident]
             idle = idle + 1 if before == (runner.progress, shared.changes) else 0
             if idle == IDLE_ROUNDS:
+                batches[0].check_races()
                 raise _deadlock(kernel, batches[0], len(order))
 
 
@@ -107,7 +108,8 @@ def _cluster_size(program: Program, kernel: Kernel, asked: int | None, groups: i
     size = next(size for size in (asked, program.cluster, 1) if size is not None)
     if program.cluster not in (None, size):
         raise Fault("bad launch", f"the metadata asks for clusters of {program.cluster}, not {size}")
-    if not 1 <= size <= (largest := MAX_CLUSTER if kernel.chip.has_clusters else 1):
+    largest = MAX_CLUSTER if kernel.chip.has_clusters else 1
+    if not 1 <= size <= largest:
         raise Fault("bad launch", f"a cluster on {program.target} has 1 to {largest} work-groups, not {size}")
     if groups % size:
         raise Fault("bad launch", f"{groups} work-groups do not fill clusters of {size}")
@@ -219,8 +221,8 @@ class _Batch:
             try:
                 stop = runner.run(c, ready)
             except Fault as fault:
-                if fault.kind in ("uninitialised", "out of bounds"):  # A race would be the cause of these.
-                    self.lds.check_races([c, *ready, *self.yielded, *self.waiting, *self.clustered, *self.ended])
+                if fault.kind in ("uninitialised", "out of bounds"):
+                    self.check_races(c, *ready)
                 raise
             if stop is _Stop.END:
                 self._retire(c)
@@ -231,6 +233,10 @@ class _Batch:
             ready = ready or self._open_cluster_barriers(runner) or self._open_barriers()
         if not self.resident:
             self.clusters.check_requests()
+
+    def check_races(self, *running: Cohort) -> None:
+        """Call it before reporting a fault that a race could have caused."""
+        self.lds.check_races([*running, *self.yielded, *self.waiting, *self.clustered, *self.ended])
 
     def _retire(self, c: Cohort) -> None:
         for queue in QUEUES:
