@@ -12,21 +12,28 @@ from gemmsmith import emulator
 from gemmsmith.emulator.banks import with_banks
 from gemmsmith.emulator.registers import Register, name_of
 
-PINNED = """
-#define IN(r, x) ({ __typeof__((x) + 0) y; __asm volatile("" : "={" #r "}"(y) : "0"(x)); y; })
+# Whatever lives across HIGH() must be past v255; what is made in between is not.
+CROWDED = (
+    f"""#define HIGH() __asm volatile("" ::: "memory", {", ".join(f'"v{n}"' for n in range(256))})"""
+    + """
 KERNEL(32) spread(__global uint *data, __global uint *counter) {
     __local uint shared[32];
-    uint a = IN(v300, data[IN(v900, THREAD)]), b = IN(v600, data[32 + THREAD]);
-    *IN(v513, shared + THREAD) = IN(v1000, a * b + IN(v257, 3u));
+    uint lane = THREAD, a = data[lane], b = data[32 + lane];
+    HIGH();
+    shared[lane ^ 1] = a;
     BARRIER();
-    uint c = IN(v700, *IN(v301, shared + 31 - THREAD));
-    unsigned long wide = IN(v[302:303], (unsigned long)c * IN(v901, ~a) + IN(v[602:603], 5ul));
-    float f = IN(v304, __builtin_fmaf(IN(v604, (float)a), 3.5f, IN(v904, (float)b)));
-    uint term = IN(v305, a);
-    uint old = IN(v605, __scoped_atomic_fetch_add(counter + THREAD, term, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE));
-    data[IN(v258, THREAD)] = IN(v800, (uint)(wide >> 32) + (IN(v306, a) < IN(v606, b) ? (uint)f : old));
+    uint c = shared[30 ^ lane] * b;
+    HIGH();
+    unsigned long wide = (unsigned long)c * ~a + 5;
+    float f = (float)b;
+    HIGH();
+    f = __builtin_fmaf((float)a, 3.5f, f);
+    uint old = __scoped_atomic_fetch_add(counter + (lane ^ 1), a, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+    HIGH();
+    data[lane] = (wide >> 32) + (a + 1 <= b ? (uint)f : old);
 }
 """
+)
 OPTIONS = {"target": "gfx1250", "threads": 32, "descriptor": {"next_free_vgpr": 600}}
 REPLAYING = "s_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1\ns_load_b64 s[4:5], s[0:1], 0\n{}\ns_wait_kmcnt 0\n"
 TWO_LOADS = "v_mov_b32 v1, 0\nglobal_load_b32 v2, v0, s[4:5] scale_offset\nglobal_load_b32 v3, v1, s[4:5]\n"
@@ -34,10 +41,11 @@ TWO_LOADS = "v_mov_b32 v1, 0\nglobal_load_b32 v2, v0, s[4:5] scale_offset\ngloba
 
 def test_clangs_banks_name_the_registers_of_its_comments_and_give_the_right_result():
     data = np.random.default_rng(0).integers(1, 999, (2, 32)).astype(np.uint32)
-    (a, b), text = data.astype(np.uint64), clang(PINNED, "gfx1250")
-    high = ((a * b + 3)[::-1] * ~data[0] + 5) >> 32
-    expected = high + np.where(a < b, (3.5 * a + b).astype(np.uint64), words(32))
+    (a, b), text = data.astype(np.uint64), clang(CROWDED, "gfx1250")
+    high = (a[::-1] * b * ~data[0] + 5) >> 32
+    expected = high + np.where(a < b, (3.5 * a + b).astype(np.uint64), words(32) ^ 1)
     assert_array_equal(Case(text, (data, words(32)), 0, expected, threads=32).run()[0], expected)
+    assert text.count("s_set_vgpr_msb") > 10
     lines = text.split("\n")
     for inst in with_banks(emulator.parse(text)):
         operands = inst.operands + (inst.partner.operands if inst.partner else ())
@@ -66,7 +74,8 @@ def test_a_loop_that_ends_in_another_mode_than_it_began_is_reported():
         ("s_wait_loadcnt 1\nv_mov_b32 v0, 0", True),
         ("s_load_b32 s6, s[0:1], 0\nv_mov_b32 v1, 0", True),
         ("s_branch next\nnext:\nv_mov_b32 v1, 0", True),
-        ("global_load_b32 v1, v0, s[4:5] scale_offset", True),
+        ("global_load_b32 v0, v1, s[4:5]\nv_mov_b32 v1, 0", False),
+        ("v_mov_b32 v4, 0\nglobal_load_b32 v1, v4, s[4:5]\nv_mov_b32 v0, 0", True),
         ("global_atomic_add_u32 v1, v1, s[4:5]", False),
         ("s_wait_xcnt 0\nglobal_atomic_add_u32 v1, v1, s[4:5]", True),
     ],

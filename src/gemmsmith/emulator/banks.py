@@ -54,6 +54,9 @@ def _modes(program: Program) -> list[set[int]]:
         _, opcode, operands, _, _ = program.instructions[index]
         if opcode == "s_set_vgpr_msb" and operands and isinstance(operands[0], int):
             mode = operands[0] & 0xFF  # The high byte only records the mode before.
+        if opcode == "s_setreg_imm32_b32" and operands and isinstance(operands[0], int):
+            # Whichever field of MODE it names, it also sets the banks from bits 19 to 12, the result's first.
+            mode = operands[0] >> 14 & 0x3F | (operands[0] >> 12 & 3) << 6
         if "branch" in opcode and operands and operands[0] in program.labels:
             reached.append((program.labels[str(operands[0])], mode))
         if opcode not in ("s_branch", "s_endpgm"):

@@ -4,6 +4,7 @@ These are the rules of LLVM's wait insertion. They hold once the kernel's `s_set
 several accesses together; before that it waits by itself.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmsmith.emulator.counters import Counters, Ticket
@@ -41,10 +42,9 @@ class Replay:
         if not (left and self._is_scalar):  # Scalar addresses are translated in any order.
             self._keep(self._accesses[-left:] if left else [])
 
-    def _forget_finished(self, counters: Counters) -> None:
-        finished = [index for index, access in enumerate(self._accesses) if counters.is_finished(access.ticket)]
-        if finished:
-            self._keep(self._accesses[finished[-1] + 1 :])
+    def _forget_through(self, is_translated: Callable[[_Untranslated], bool]) -> None:
+        if translated := [index for index, access in enumerate(self._accesses) if is_translated(access)]:
+            self._keep(self._accesses[translated[-1] + 1 :])
 
     def issue(self, step: Step, counters: Counters) -> None:
         """Call it once the step has run."""
@@ -56,12 +56,14 @@ class Replay:
         ):
             self._keep([])
         if "atomic" in step.traits:
-            self._forget_finished(counters)
+            self._forget_through(lambda access: counters.is_finished(access.ticket))
             if self._accesses:
                 detail = f"a replay of line {self._accesses[-1].line} would repeat this atomic; it needs s_wait_xcnt 0"
                 raise Fault("missing wait", detail)
-        elif step.writes & self._operands and not is_vector:
-            self._forget_finished(counters)
+        elif step.writes & self._operands and is_vector:  # Its own address is translated after theirs.
+            self._forget_through(lambda access: bool(access.operands & step.writes))
+        elif step.writes & self._operands:
+            self._forget_through(lambda access: counters.is_finished(access.ticket))
             if clash := step.writes & self._operands:
                 line = next(access.line for access in reversed(self._accesses) if access.operands & clash)
                 detail = f"{first_name(clash)} is overwritten while line {line} may be replayed; it needs s_wait_xcnt"
