@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from gemmsmith.backends.amdgpu.coexecution import vector_distance
 from gemmsmith.backends.amdgpu.hazards import distance
 from gemmsmith.backends.amdgpu.machine import M0, Inst, Unit, new
 from gemmsmith.targets import target_named
@@ -13,6 +14,7 @@ from gemmsmith.targets.amd import AMD_TARGETS
 
 LLC = shutil.which("llc-22")
 pytestmark = pytest.mark.skipif(not LLC, reason="needs Debian's llvm-22")
+FORMATS = ["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
 GFX9, RDNA = ([target.name for target in AMD_TARGETS if target.lanes == lanes] for lanes in (64, 32))
 
 
@@ -148,3 +150,36 @@ def test_the_chips_that_wait_for_results_are_llvms(name):
     reread = (move(V[1], S0)[1], "$sgpr0 = S_MOV_B32 0", move(V[2], S0)[1])
     (after_write,) = llvm_padding(target, [reread], "amdgpu-wait-sgpr-hazards")
     assert ("S_WAITCNT_DEPCTR" in after_write) == target.hazards.waits_for_scalar_writes
+
+
+def wmma(row, first=0, a_at=96):
+    """LLVM's operands are its source modifiers, the registers, and then fields that differ from opcode to opcode."""
+    (a, b), result = factors(row), register("v", first, 8)
+    a, codes = register("v", a_at, a.size), [FORMATS.index(dtype.name) for dtype in (row.a_type, row.b_type) if dtype.name in FORMATS]
+    name, modified = row.mnemonic.upper(), "" if codes else "8, "
+    if "F8F6F4" in name:
+        name += f"_f{row.a_type.bits}_f{row.b_type.bits}"
+        rest = (result, *[V[90], V[91]] * row.is_scaled)
+        fields = f"8, {'{}, ' * len(rest)}{codes[0]}, {codes[1]}" + ", 0" * (8 if row.is_scaled else 2)
+    elif row.is_sparse:
+        rest = (result, register("v", 90, row.extra_bytes[0] // 4))
+        fields = "{}, {}" + ", 0" * (3 if codes else 5)
+    else:
+        rest, fields = (result,), "8, " * (row.acc_type.kind == "float") + "{}" + ", 0" * 4
+    mir = f"{{}} = {name}_w32_twoaddr {modified}{{}}, {modified}{{}}, {fields}"
+    return both(row.mnemonic, Unit.MATRIX, (result,), (a, b, *rest), mir, multiply=row)
+
+
+def test_vector_work_keeps_llvms_distance_on_gfx1250():
+    """With a 6-bit factor and no 8-bit one, ours is the longer distance of later versions."""
+    target = target_named("gfx1250")
+    cases = [(RECIPROCAL, second) for second in (move(V[2], V[0]), move(V[1], V[2]), move(V[3], V[2]), RECIPROCAL)]
+    for row in (*target.instructions, *target.scaled_instructions, *target.sparse_instructions):
+        followers = [move(V[50], V[0]), move(V[0], V[50]), move(V[96], V[50]), move(V[50], V[96]), wmma(row)]
+        followers += [wmma(row, 32, a_at=0)] + [move(V[90], V[50])] * row.is_sparse
+        cases += [(wmma(row), second) for second in followers]
+    padded = llvm_padding(target, [(first[1], second[1]) for first, second in cases], "post-RA-hazard-rec")
+    for ((first, _), (second, _)), body in zip(cases, padded, strict=True):
+        theirs, row = body.count("V_NOP"), first.multiply
+        later = 4 * bool(theirs and row and max(row.a_type.bits, row.b_type.bits) == 6)
+        assert vector_distance(target.hazards, first, second) == theirs + later, f"{row or first.op} then {second.op}"
