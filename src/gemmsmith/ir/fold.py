@@ -242,7 +242,7 @@ def variable(initial: Operand | Type, *, uniform: bool | None = None, accumulato
         builder.emit("declare", (), (var,), pure=True)
         return var
     value = as_value(initial)
-    var = variable(value.type, uniform=value.uniform if uniform is None else uniform, accumulator=accumulator)
+    var = Var(value.type, value.uniform if uniform is None else uniform, builder.scope, accumulator)
     var.set(value)
     return var
 

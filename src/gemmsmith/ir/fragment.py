@@ -41,9 +41,8 @@ class Fragment:
                 first_m, first_n = (coordinate(across, choice, axis) for axis in "mn")
                 with when(turn.eq(choice)):
                     for variables, m, n in zip(held, part.offsets("m"), part.offsets("n"), strict=True):
-                        for var, value in zip(
-                            variables, self.element(register_at[first_m + m, first_n + n]), strict=True
-                        ):
+                        number = self.element(register_at[first_m + m, first_n + n])
+                        for var, value in zip(variables, number, strict=True):
                             var.set(value)
             shift = {axis: coordinate(across, turn, axis) for axis in "mn"}
             origin = {axis: self.origin[axis] + shift[axis] for axis in "mn"}

@@ -4,8 +4,8 @@ The longest lives are placed first, which packs them at the bottom of the file a
 short ones. When scalar registers run out, some are parked in lanes. When vector registers do, values that
 only memory and matrix instructions touch move to spare accumulator registers.
 
-Where there are several banks of vector registers, a kernel that outgrows the first has its matrix sums placed last.
-All else then shares a bank, and few instructions need to switch.
+Where there are several banks of vector registers, a kernel that outgrows the first has the factors and sums of its
+matrix instructions placed last. All else then shares a bank, and few instructions need to switch.
 """
 
 from dataclasses import replace
@@ -123,8 +123,11 @@ def _place_vectors(program: Program, lives: dict[Reg, Life]) -> dict[str, int]:
 
 def _filled_in_banks(program: Program, lives: dict[Reg, Life], limit: int) -> _File:
     """Scales go first, since they can lie only in the first bank."""
-    multiplies = [inst for inst in program.code if inst.unit is Unit.MATRIX]
-    turn = {inst.written[0].reg: 1 for inst in multiplies}
+    multiplies, labels = [inst for inst in program.code if inst.unit is Unit.MATRIX], program.label_positions()
+    hot = (inst for loop in program.loops if loop.hot for inst in program.code[labels[loop.head] : labels[loop.end]])
+    turn = {ref.reg: 1 for inst in multiplies for ref in inst.read}
+    turn |= {inst.written[0].reg: 2 for inst in multiplies}
+    turn |= {ref.reg: 0 for inst in hot if inst.unit is Unit.VALU for ref in inst.read + inst.written}
     turn |= {ref.reg: -1 for inst in multiplies for ref in inst.uses[3:] if type(ref) is Ref}
     file = _File("v", limit)
     for reg, life in sorted(_longest_first(lives, "v"), key=lambda entry: (not entry[0].fixed, turn.get(entry[0], 0))):

@@ -96,6 +96,8 @@ def main_loop(program: Program) -> list[Inst]:
 def _category(inst: Inst) -> str:
     if inst.unit is Unit.LDS:
         return "LDS reads" if inst.defs else "LDS writes"
+    if inst.op == "s_set_vgpr_msb":
+        return "bank switches"
     return "multiplies" if inst.multiply else _CATEGORIES[inst.unit]
 
 

@@ -3,7 +3,8 @@
 1. Each global load moves up to just after the instruction that frees its registers, so that it has a
    whole pass in which to arrive.
 2. Arithmetic that prepares a factor is placed shortly before the multiply that takes it.
-3. Everything else keeps its order. Each such step has a range of gaps between multiplies that its registers
+3. Arithmetic that takes a multiply's result, to scale it, follows far enough behind not to wait for it.
+4. Everything else keeps its order. Each such step has a range of gaps between multiplies that its registers
    allow, and takes its place on the straightest line through those ranges, like a string pulled taut.
 """
 
@@ -17,6 +18,7 @@ from gemmsmith.backends.amdgpu.machine import Inst, Program, Reg, Unit
 from gemmsmith.backends.amdgpu.timing import LDS_LATENCY
 
 FACTOR_LEAD = 2  # Multiplies between preparing a factor and using it, which covers the wait states.
+RESULT_LAG = 12  # Instructions between a multiply and the use of its result, likewise.
 _BOUNDARIES = (Unit.LABEL, Unit.BRANCH)
 _SCC, _MEMORY = Reg("s", 1), Reg("s", 1)  # Stand-ins that keep scalar work, and global accesses, in their order.
 
@@ -54,7 +56,8 @@ def _scheduled(steps: list[Step], ahead: float) -> list[Step]:
     if not any(step.is_multiply for step in steps) or any(s.is_multiply and len(s.code) > 1 for s in steps):
         return steps
     steps = _with_early_loads(steps)
-    return _interleaved(steps, _feeders(steps), ahead) or _interleaved(steps, [], ahead)
+    feeders = _feeders(steps)
+    return _interleaved(steps, feeders, _followers(steps, set(feeders)), ahead) or _interleaved(steps, [], [], ahead)
 
 
 def _steps(code: list[Inst]) -> list[Step]:
@@ -109,11 +112,33 @@ def _feeders(steps: list[Step]) -> list[Step]:
     return found[::-1]
 
 
-def _interleaved(steps: list[Step], feeders: list[Step], ahead: float) -> list[Step]:
-    """Gap i lies before multiply i, and ends with its feeders. Empty if the feeders leave no room for the rest."""
+def _followers(steps: list[Step], feeders: set[Step]) -> list[Step]:
+    """The arithmetic that takes the results of earlier multiplies, and that which prepares its other operands."""
+    arithmetic = {s for s in steps if s.unit is Unit.VALU and len(s.code) == 1 and not s.is_multiply} - feeders
+    results: set[Reg] = set()
+    found = set()
+    for step in steps:
+        if step in arithmetic and step.reads & results:
+            found.add(step)
+        if step.is_multiply or step in found:
+            results |= step.writes
+    operands: set[Reg] = set()
+    for step in reversed(steps):
+        if step in found or (step in arithmetic and step.writes <= operands):
+            found.add(step)
+            operands |= {reg for reg in step.reads if reg.file == "v"}
+    return [step for step in steps if step in found]
+
+
+def _interleaved(steps: list[Step], feeders: list[Step], followers: list[Step], ahead: float) -> list[Step]:
+    """Gap i lies before multiply i, and ends with its feeders and followers. Empty if the rest finds no room."""
     multiplies = [step for step in steps if step.is_multiply]
     total, placed = len(multiplies), {step: index for index, step in enumerate(multiplies)}
     placed |= _feeder_gaps(feeders, *_bounds(steps, feeders, placed, total), total)
+    earliest, latest = _bounds(steps, followers, placed, total)
+    if any(low > high for low, high in zip(earliest, latest, strict=True)):
+        return []
+    placed |= _follower_gaps(followers, earliest, latest, total)
     others = [step for step in steps if step not in placed]
     earliest, latest = _bounds(steps, others, placed, total)
     if any(low > high for low, high in zip(earliest, latest, strict=True)):
@@ -146,8 +171,21 @@ def _feeder_gaps(feeders: list[Step], earliest: list[int], latest: list[int], to
     return dict(zip(feeders, accumulate(reversed(gaps), max), strict=True))
 
 
+def _follower_gaps(followers: list[Step], earliest: list[int], latest: list[int], total: int) -> dict[Step, int]:
+    """As early as their lag allows, and evenly spread."""
+    most, gaps, slot = ceil_div(len(followers), total), [], -1
+    lag = ceil_div(RESULT_LAG, most + 1)
+    for low, high in zip(earliest, latest, strict=True):
+        slot = max(slot + 1, most * (low + lag))
+        gaps.append(min(slot // most, high))
+    return dict(zip(followers, gaps, strict=True))
+
+
 def _bounds(steps: list[Step], free: list[Step], placed: Mapping[Step, int], total: int) -> tuple[list[int], list[int]]:
-    """The first and last gap for each of the `free` steps, if they stay in order."""
+    """The first and last gap for each of the `free` steps, if they stay in order.
+
+    What must come after a step of the last gap gets one more.
+    """
 
     def nearest(sequence: Sequence[Step], limit: Mapping[Step, int], start: int) -> dict[Step, int]:
         read: dict[Reg, int] = {}
@@ -165,9 +203,10 @@ def _bounds(steps: list[Step], free: list[Step], placed: Mapping[Step, int], tot
     if not free:
         return [], []
     after = nearest(steps, {step: gap + 1 for step, gap in placed.items()}, 0)
-    before = nearest(steps[::-1], {step: -gap for step, gap in placed.items()}, -total)
-    latest = accumulate((-before[step] for step in reversed(free)), min)
-    return list(accumulate((after[step] for step in free), max)), list(latest)[::-1]
+    before = nearest(steps[::-1], {step: -gap for step, gap in placed.items()}, -total - 1)
+    earliest = list(accumulate((after[step] for step in free), max))
+    latest = list(accumulate((-before[step] for step in reversed(free)), min))[::-1]
+    return earliest, [min(high, max(low, total)) for low, high in zip(earliest, latest, strict=True)]
 
 
 def _taut(along: list[float], low: list[int], high: list[int], end: int) -> list[int]:
