@@ -10,10 +10,10 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/loops")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from correctness.devices import device_named
-from encoded_draws import outcomes
+from loops.encoded_draws import outcomes
 
 
 def main() -> int:

@@ -17,6 +17,7 @@ from gemmsmith.problem.dtypes import (
     I32,
     MX_ELEMENTS,
 )
+from gemmsmith.problem.records import to_record
 from gemmsmith.runtime.emulated import KernelFault
 from gemmsmith.runtime.host import sample_call
 from gemmsmith.runtime.prepared import prepare_solution
@@ -115,14 +116,15 @@ def outcomes(device, seed, kernels):
         if not (problem := draw_problem(chance)):
             continue
         fixed = draw_parameters(chance)
+        draw = f"seed {seed}, {kernels} to go: {to_record(problem)}, {fixed}"
         try:
             prepared = prepare_solution(problem, device, ranked(problem, device.target, device.chip, fixed)[0])
         except Unsupported:
-            yield (problem, fixed), "refused", []
+            yield draw, "refused", []
             continue
         try:
             mistakes = wrong_outputs(prepared, sample_call(problem, integers=True), integers=True)
         except KernelFault as fault:
             mistakes = [str(fault)]
         kernels -= 1
-        yield (problem, fixed), "wrong" if mistakes else "right", mistakes
+        yield draw, "wrong" if mistakes else "right", mistakes

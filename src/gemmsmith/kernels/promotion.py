@@ -15,40 +15,42 @@ from itertools import zip_longest
 
 from gemmsmith import ir
 from gemmsmith.ir import F32, Accumulator, Bytes, Value
-from gemmsmith.problem.dtypes import E8M0
+from gemmsmith.problem.dtypes import BF16, E8M0
 from gemmsmith.solution import CooperativeGeometry
 
-_BIAS, _NAN_CODE, _FRACTION_BITS = 127, 0xFF, 23
+_NAN_CODE, _BF16_NAN = 0xFF, 0x7FC0
+
+
+def _is_halved(g: CooperativeGeometry, name: str) -> bool:
+    return len(g.scales) == 2 and g.scales[name].tensor.dtype is E8M0
+
+
+def decoded_scale(g: CooperativeGeometry, name: str, stored: Bytes) -> Bytes:
+    """The word that waits in shared memory: the scale in f32, or its two halves in bf16."""
+    dtype = g.scales[name].tensor.dtype
+    if not _is_halved(g, name):
+        return Bytes(ir.extract(ir.unpack(stored.value, stored.offset // dtype.bytes, dtype), 0), 0)
+    code = ir.extract(stored.value, stored.offset // 4) >> stored.offset % 4 * 8 & 0xFF
+    smaller, larger = (code + E8M0.exponent_bias + up >> 1 << BF16.mantissa_bits for up in (0, 1))
+    return Bytes(smaller | ir.select(code.eq(_NAN_CODE), _BF16_NAN, larger) << 16, 0)
 
 
 class Promotion:
-    """`elements` hold a scale for each register of the accumulator."""
+    """`elements` hold a decoded scale for each register of the accumulator."""
 
     def __init__(self, g: CooperativeGeometry, elements: Mapping[str, Sequence[Bytes]]) -> None:
-        self.g, self.scales = g, {name: elements[name] for name in g.scales}
-        self.decoded: dict[tuple[str, int, int], list[Value]] = {}
+        self.g, self.elements = g, elements
 
     def _factors(self, name: str, register: int) -> list[Value]:
-        value, offset = self.scales[name][register]
-        if (key := (name, id(value), offset)) not in self.decoded:
-            word = ir.extract(value, offset // 4)
-            if self.g.shared_type(name) is not E8M0:
-                self.decoded[key] = [ir.extract(word, 0, F32)]
-            elif len(self.scales) == 1:
-                self.decoded[key] = [ir.unpack(word, offset % 4, E8M0)]
-            else:  # A's smaller half meets B's larger one.
-                self.decoded[key] = _halves(word >> offset % 4 * 8 & 0xFF)[:: 1 if name == "a_scales" else -1]
-        return self.decoded[key]
+        value, offset = self.elements[name][register]
+        if not _is_halved(self.g, name):
+            return [ir.extract(value, offset // 4, F32)]
+        halves = (0, 1) if name == "a_scales" else (1, 0)  # A's smaller half meets B's larger one.
+        return [ir.unpack(value, offset // 2 + half, BF16) for half in halves]
 
     def add(self, acc: Accumulator, tile: int, sums: Value) -> None:
         for slot in range(acc.per_tile):
             register, term = tile * acc.per_tile + slot, ir.extract(sums, slot, F32)
-            pairs = zip_longest(*(self._factors(name, register) for name in self.scales))
+            pairs = zip_longest(*(self._factors(name, register) for name in self.g.scales))
             *first, last = (functools.reduce(operator.mul, [x for x in pair if x is not None]) for pair in pairs)
             acc.set(register, (ir.fma(term * first[0] if first else term, last, acc.get(register)[0]),))
-
-
-def _halves(code: Value) -> list[Value]:
-    """2^floor(e / 2) and 2^ceil(e / 2), for the E8M0 code of 2^e."""
-    smaller, larger = (code + _BIAS + up >> 1 << _FRACTION_BITS for up in (0, 1))
-    return [ir.extract(bits, 0, F32) for bits in (smaller, ir.select(code.eq(_NAN_CODE), 0x7FC00000, larger))]

@@ -1,8 +1,11 @@
 """Loading block scales, of which one may serve many rows, and several chunks of K."""
 
+from collections.abc import Sequence
+
 from gemmsmith import ir
-from gemmsmith.ir import Operand, Pointer, Value
+from gemmsmith.ir import Bytes, Operand, Pointer, Value
 from gemmsmith.kernels.loader import Loader, Stream
+from gemmsmith.kernels.promotion import decoded_scale
 from gemmsmith.kernels.work import Piece
 from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.targets.layout import Vectors
@@ -39,6 +42,10 @@ class ScaleLoader(Loader):
             return Stream(address(first), view.stride("k") * ir.widen(step // period), offsets)
         # Chunks are not evenly spaced, so the stream counts elements of K.
         return Stream(ir.widen(first), ir.widen(step), offsets, lambda depth: address(ir.extract(depth, 0)))
+
+    def elements(self, loaded: Sequence[Value], vectors: Vectors | None = None) -> list[Bytes]:
+        stored = super().elements(loaded, vectors)
+        return [decoded_scale(self.g, self.side, scale) for scale in stored] if self.g.promotes else stored
 
     def _stored_size(self, piece: Piece, axis: str) -> Value:
         size = piece.product.size(axis)

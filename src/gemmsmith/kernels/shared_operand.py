@@ -47,8 +47,8 @@ class SharedOperand:
         shifts = (self.tile.interleaved({g.carried[side]: 0, "k": depth}) for depth in depths)
         starts = [{axis: at[axis] + by[axis] for axis in at} for by in shifts for at in self.reads.vectors.starts]
         self.read_offsets = thread_offsets(self.reads, starts)
-        moves = np.unique(np.diff(self.reads.offsets(starts).reshape(g.steps, self.read_count, -1), axis=0))
-        self.step_bytes = int(moves[0]) if len(moves) == 1 else 0  # From one step's reads to the next's, if all alike.
+        moves = set(np.diff(self.reads.offsets(starts).reshape(g.steps, self.read_count, -1), axis=0).ravel().tolist())
+        self.step_bytes: int = moves.pop() if len(moves) == 1 else 0  # From step to step, if all reads move alike.
         self.copy_offsets = self._copy_offsets() if g.is_copied(side) else []
 
     def _copy_offsets(self) -> list[Value]:

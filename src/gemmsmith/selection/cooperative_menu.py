@@ -108,10 +108,16 @@ class _Choices:
     @cached_property
     def _matrices(self) -> list[MatrixInstruction]:
         """An instruction that takes no scales must lie inside a block."""
-        kind = self.kind
-        rows = matrix_instructions(kind, self.target, swap=self.fixed.get("swap", kind.sparse == "b"))
-        block = min((scales.depth for side in "ab" if (scales := kind.scales(side))), default=math.inf)
-        return [row for row in rows if row.is_scaled or row.k <= block]
+        rows = matrix_instructions(self.kind, self.target, swap=self.fixed.get("swap", self.kind.sparse == "b"))
+        return [row for row in rows if row.is_scaled or not 0 < self._block < row.k]
+
+    @property
+    def _block(self) -> int:
+        """The least depth that shares a scale, or 0."""
+        return min((scales.depth for side in "ab" if (scales := self.kind.scales(side))), default=0)
+
+    def _scales_sums(self, shape: Shape) -> bool:
+        return self._block > 0 and not any(row.is_scaled and row.shape == shape for row in self._matrices)
 
     @property
     def can_copy(self) -> bool:
@@ -162,7 +168,7 @@ class _Choices:
         for swapped in either(fixed, "swap", (swap, not swap) if shape and shape[0] != shape[1] else (swap,)):
             spans = self._spans(shape, swapped)
             tile_m, tile_n = self._side("m", "a", m, spans[0]), self._side("n", "b", n, spans[1])
-            grids, common = self._worker_grids(tile_m, tile_n, spans, is_matrix), self._common()
+            grids, common = self._worker_grids(tile_m, tile_n, spans, shape), self._common()
             for tile_k, route, grid in product(self._depths(m, n, shape), self._routes(other_route), grids):
                 tile = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k, "instruction": shape, "swap": swapped}
                 interleaves = shape and not is_matrix and not (route or any(map(fixed.get, _FOR_SHARED_MEMORY)))
@@ -207,12 +213,15 @@ class _Choices:
         if self.fixed.get(f"pack_{side}"):
             return 16 // multiplied.bytes
         if tensor.dtype.real.bits != multiplied.bits or tensor.dtype is not stored_as(kind.factor_types[side == "b"]):
-            return 1
+            return 4 if tensor.dtype.is_sub_byte else 1  # These are widened in few instructions.
         anywhere = target.unaligned_access and not tensor.strided
         widest = 16 // tensor.dtype.bytes if anywhere else tensor.aligned_elements
         return min(widest, tensor.whole_elements) if kind.contraction else math.ceil(widest / density(kind, side))
 
-    def _threads(self, area: int, is_matrix: bool) -> int:
+    def _threads(self, area: int, shape: Shape) -> int:
+        is_matrix = _is_matrix(shape)
+        if is_matrix and self._scales_sums(shape) and area > 256 * self.target.lanes:
+            return 8 * self.target.lanes  # Sums that are scaled stay in ordinary registers, of which there are fewer.
         return 256 if self.target.lanes == 64 or area > 16384 or not is_matrix else 128
 
     def _depths(self, m: int, n: int, shape: Shape) -> list[int]:
@@ -225,19 +234,23 @@ class _Choices:
         depths = [line * small, line, line // 2, line // 4] if _is_matrix(shape) else [line // 2, line // 4, line // 8]
         if _is_matrix(shape) and area > 8192 and not (self.target.accumulator_registers or self.can_copy):
             depths = depths[2:]
-        deepest = MAX_LOADS * self._threads(area, _is_matrix(shape)) / (m / self._width("a") + n / self._width("b"))
+        deepest = MAX_LOADS * self._threads(area, shape) / (m / self._width("a") + n / self._width("b"))
         depths = [min(depth, 1 << max(3, int(math.log2(deepest)))) for depth in depths]
+        if self._scales_sums(shape):  # A chunk that is shorter than a block would scale its sums more often.
+            block, is_last_resort = min(self._block, line), area <= 1024 or bool(fixed.keys() & {"tile_m", "tile_n"})
+            deep = [max(depth, block) for depth in depths]
+            depths = [*deep, max(block // 2, min(block, 64)), *(depths if is_last_resort else ())]
         wide_read = max(fixed.get("local_read_width", 0), fixed.get("k_interleave", 1))
         step = math.lcm(shape[2] if shape else 1, kind.k_multiple) * fixed.get("local_split", 1)
         loads = math.lcm(*(self._load_multiple(side, "k") for side in "ab"))
         units = (math.lcm(step * each, loads) * fixed.get("shared_parts", 1) for each in (1, max(1, wide_read)))
         return list(dict.fromkeys(min(round_up(max(1, depth), unit), 1024) for unit in units for depth in depths))
 
-    def _worker_grids(self, m: int, n: int, spans: tuple[int, int], is_matrix: bool) -> list[Fields]:
+    def _worker_grids(self, m: int, n: int, spans: tuple[int, int], shape: Shape) -> list[Fields]:
         """About 256 threads, or 128 for a small tile, each with as square a part as possible."""
-        fixed, lanes = self.fixed, self.target.lanes
+        fixed, lanes, is_matrix = self.fixed, self.target.lanes, _is_matrix(shape)
         each = (lanes if is_matrix else 1) * fixed.get("local_split", 1)
-        wanted = self._threads(m * n, is_matrix)
+        wanted = self._threads(m * n, shape)
 
         def counts(axis: str, length: int, span: int) -> list[int]:
             most = min(16 if is_matrix else 256, length // span)

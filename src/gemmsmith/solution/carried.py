@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.problem import BlockScales, DType
+from gemmsmith.problem.dtypes import F32
 from gemmsmith.solution.tiling import AXIS_OF, Tiling
 from gemmsmith.solution.units import HALF, WHOLE, density, rescaled
 from gemmsmith.targets import Layout
@@ -34,7 +35,9 @@ class CarriedTensors(Tiling):
         return getattr(self.solution, f"{parameter}_{_SUFFIXES.get(name, name)}", None)
 
     def shared_type(self, side: str) -> DType:
-        return super().shared_type(side) if side in AXIS_OF else self.declared.tensors[side].dtype
+        if side in AXIS_OF:
+            return super().shared_type(side)
+        return F32 if side in self.scales and self.promotes else self.declared.tensors[side].dtype
 
     @cached_property
     def scales(self) -> dict[str, BlockScales]:

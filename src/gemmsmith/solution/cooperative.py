@@ -16,10 +16,10 @@ from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.solution.carried import CarriedTensors
 from gemmsmith.solution.load_layout import LoadPattern
-from gemmsmith.solution.shared_tile import MAX_ACCESS_BYTES, SharedAccess, SharedTile
+from gemmsmith.solution.shared_tile import SharedAccess, SharedTile
 from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.solution.units import in_blocks, rescaled
-from gemmsmith.targets import Digit, Layout
+from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout
 from gemmsmith.targets.layout import divide
 
 G = TypeVar("G")
@@ -184,7 +184,7 @@ class CooperativeGeometry(CarriedTensors):
         return self.promotes and not self.solution.local_read_width and all(map(self._could_load_matrices, "ab"))
 
     def step_layout(self, side: str) -> Layout:
-        """One step, with K in logical elements. Instruction j of repeat i takes the `i + j * repeats`-th run of registers.
+        """One step, in logical elements. Instruction j of repeat i takes the `i + j * repeats`-th run of registers.
 
         A wide read takes its K values in another order than the instruction's. A and B agree on it.
         """

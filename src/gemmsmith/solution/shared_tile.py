@@ -17,10 +17,9 @@ from gemmsmith.arithmetic import is_power_of_two, round_up
 from gemmsmith.problem import DType
 from gemmsmith.problem.dtypes import Array
 from gemmsmith.solution.folding import folded
-from gemmsmith.targets import Layout, Target
+from gemmsmith.targets import MAX_ACCESS_BYTES, Layout, Target
 from gemmsmith.targets.layout import Vectors
 
-MAX_ACCESS_BYTES = 16
 BANK_ROW_BYTES = 128
 
 
