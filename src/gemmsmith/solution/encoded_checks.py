@@ -5,6 +5,7 @@ from itertools import product
 from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.faults import Faults, not_a_multiple
+from gemmsmith.solution.units import density
 
 _OWN_PARAMETERS = {
     "pad_scales_a": "a_scales",
@@ -62,7 +63,7 @@ def encoding_faults(g: CooperativeGeometry) -> Faults:
             f"{g.accumulator_words} of them a thread; use a smaller tile, or more workers"
         )
     for side in "ab":
-        if solution.of("pack", side) and g.densities[side] != 1:
+        if solution.of("pack", side) and density(kind, side) != 1:
             yield f"pack_{side} is for plain values, but {side.upper()} is sparse or sub-byte; drop it"
         if g.kind.tensors[side].dtype.is_sub_byte:
             yield from _sub_byte_faults(g, side)
