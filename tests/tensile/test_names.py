@@ -51,6 +51,10 @@ def test_every_form_of_the_tile():
         ({"1LDSBuffer": 0, "PrefetchGlobalRead": False}, {"prefetch_global": 0, "stages": 1}),
         ({"GlobalSplitU": 0, "GlobalSplitUAlgorithm": "SingleBuffer"}, {"split_k": 1}),
         ({"StoreRemapVectorWidth": 4, "StoreVectorWidth": 1}, {"store": "remap", "store_width": 4}),
+        ({"DirectToVgprA": 1, "LdsPadA": 4, "TransposeLDS": 2}, {"direct_to_registers_a": True, "k_major_b": True}),
+        ({"StreamK": 3, "StreamKForceDPOnly": 1}, {"persistent": True}),
+        ({"DirectToLds": 1, "PrefetchGlobalRead": 2, "DtlPlusLdsBuf": 1, "1LDSBuffer": 0},
+         {"direct_to_shared_a": True, "direct_to_shared_b": True, "prefetch_global": 2, "stages": 3}),
         ({"PersistentKernel": 2}, {"persistent": True, "grid": 608}),
         ({"StreamK": 3, "StreamKXCCMapping": 8, "WorkGroupMappingXCC": 1}, {"stream_k": 3, "chiplets": 8}),
         ({"AssertFree0ElementMultiple": 8, "AssertSizeLessThan": {3: 99}},
@@ -87,7 +91,7 @@ def test_hints_set_nothing_and_are_reported():
         ({"WavefrontSize": 32}, Unsupported, "waves of 64"),
         ({"StreamK": 4}, Unsupported, "nearest valid value is 3"),
         ({"TDMInst": 3}, Unsupported, "needs the Tensor Data Mover"),
-        ({"WaveSplitK": True}, Unsupported, "WaveSplitK=1 is refused"),
+        ({"DebugStreamK": 1}, Unsupported, "DebugStreamK=1 is refused"),
     ],
 )
 def test_refusals_name_the_parameter(asked, error, words):

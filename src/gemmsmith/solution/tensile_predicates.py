@@ -18,7 +18,8 @@ _SIZE_TESTS = {"Equal": "==", "GreaterThan": ">", "LessThan": "<", "Multiple": "
 
 
 def requirements(asked: Mapping[str, Any], fields: Mapping[str, Any], kind: ProblemType | None) -> Predicates:
-    yield from ((axis, "multiple", asked[name]) for axis, name in MULTIPLES.items() if asked.get(name, 1) > 1)
+    if not (kind and kind.batching == "list"):  # The host does not see a group's sizes, so its kernels take any.
+        yield from ((axis, "multiple", asked[name]) for axis, name in MULTIPLES.items() if asked.get(name, 1) > 1)
     whole = "k" * (not asked.get("LoopTail", True)) + "mn" * (asked.get("EdgeType") == "None")
     for axis in whole:
         if f"tile_{axis}" not in fields:

@@ -24,12 +24,16 @@ LOAD_NAMES = tuple(
     for stem in ("GlobalReadVectorWidth", "GlobalLoadVectorWidth", "NumLoadsCoalesced", "WaveSeparateGlobalRead")
     for side in "AB"
 )
+_ABOUT_SHARED_MEMORY = ("LdsPad", "LdsBlockSizePerPad", "NumLoadsCoalesced", "WaveSeparateGlobalRead")
 
 
 def idle_names(asked: Asked, kind: ProblemType | None) -> Iterator[str]:
     """Those that set a field directly, and belong to a feature that is off."""
     moved = OPERAND_SETS[asked.get("TDMInst", 0)].upper()
     yield from (name for name in LOAD_NAMES if name[-1] in moved)
+    yield from (stem + side for stem in _ABOUT_SHARED_MEMORY for side in "AB" if asked.get(f"DirectToVgpr{side}"))
+    if asked.get("StreamKForceDPOnly"):
+        yield "StreamK"
     if kind:
         yield from (f"LdsPadMXS{side}" for side in "AB" if not kind.scales(side.lower()))
         yield from () if kind.sparse else ("DirectToVgprSparseMetadata", "LdsPadMetadata")
@@ -46,8 +50,10 @@ def dependent_settings(asked: Asked, target: Target | None, kind: ProblemType | 
         yield from _operand(asked, side, kind)
     if asked.get("VectorWidth", -1) > 0 and asked.get("VectorWidthA", -1) <= 0:
         yield "VectorWidth", "vector_width_m", asked["VectorWidth"]
-    if asked.get("1LDSBuffer", -1) >= 0:
-        prefetches = asked.get("PrefetchGlobalRead", asked.get("prefetch_global", 1))
+    prefetches = asked.get("PrefetchGlobalRead", asked.get("prefetch_global", 1))
+    if asked.get("DtlPlusLdsBuf", -1) > 0 and asked.get("DirectToLds") and prefetches and asked.get("1LDSBuffer") != 1:
+        yield "DtlPlusLdsBuf", "stages", max(prefetches, 2) + 1
+    elif asked.get("1LDSBuffer", -1) >= 0:
         yield "1LDSBuffer", "stages", 1 if asked["1LDSBuffer"] or not prefetches else 2 if prefetches <= 2 else 0
     yield from _mover(asked, target)
     _check_encoding(asked, kind)
@@ -88,10 +94,12 @@ def _operand(asked: Asked, side: str, kind: ProblemType | None) -> Settings:
     own_widths = (asked.get(f"Global{verb}VectorWidth{side}", -1) for verb in ("Read", "Load"))
     if asked.get("GlobalReadVectorWidth", -1) > 0 and max(own_widths) <= 0 and not is_moved:
         yield "GlobalReadVectorWidth", f"load_width_{ours}", asked["GlobalReadVectorWidth"]
+    if asked.get(f"DirectToVgpr{side}"):
+        return  # The rest is about shared memory.
     if "DirectToLds" in asked and f"DirectToLds{side}" not in asked:
         yield "DirectToLds", f"direct_to_shared_{ours}", asked["DirectToLds"] in (1, 2 if side == "A" else 3)
     reading = f"LocalReadVectorWidth{side if asked.get(f'LocalReadVectorWidth{side}', -1) > 0 else ''}"
-    if asked.get(reading, -1) > 0 and not asked.get(f"DirectToVgpr{side}"):
+    if asked.get(reading, -1) > 0:
         yield reading, "local_read_width", asked[reading]
     if asked.get("LdsBlockSizePerPad", -1) >= 0 and asked.get(f"LdsBlockSizePerPad{side}", -1) < 0:
         yield "LdsBlockSizePerPad", f"pad_interval_{ours}", asked["LdsBlockSizePerPad"]
@@ -151,7 +159,7 @@ def _split(asked: Asked, target: Target | None) -> Settings:
         swaps = asked.get("GlobalSplitUAlgorithm") == "SingleBuffer" and target and F32 not in target.atomic_adds
         if swaps and asked.get("VectorAtomicWidth") == 2:
             raise Unsupported("VectorAtomicWidth=2, but a compare-and-swap takes one element; use 1 or -1")
-    if "StreamKAtomic" in asked and stream_k != 0:
+    if "StreamKAtomic" in asked and stream_k != 0 and not asked.get("StreamKForceDPOnly"):
         yield "StreamKAtomic", "stream_k_atomic", bool(asked["StreamKAtomic"])
 
 
@@ -162,7 +170,9 @@ def _order(asked: Asked, target: Target | None) -> Settings:
         return int(getattr(target.chip, fact))
 
     stream_k, groups = asked.get("StreamK", asked.get("stream_k")), asked.get("PersistentKernel")
-    if groups is not None:
+    if stream_k and asked.get("StreamKForceDPOnly"):
+        yield "StreamKForceDPOnly", "persistent", True
+    elif groups is not None:
         yield "PersistentKernel", "persistent", groups != 0
     if groups and groups > 0:
         yield "PersistentKernel", "grid", groups * chip("PersistentKernel", "compute_units")

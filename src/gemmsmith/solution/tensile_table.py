@@ -115,6 +115,7 @@ _LOADS = (
     *_built("LdsBlockSizePerPad*", between(-1, 8192), "", "pad_interval_*"),
     *_built("LdsBlockSizePerPad", between(-1, 8192), "Both intervals, unless they have their own"),
     *_built("1LDSBuffer", between(-1, 1), "`stages`"),
+    *_built("DtlPlusLdsBuf", between(-1, 1), "One more of `stages`, if DirectToLds is on"),
     *_built(
         "LocalReadVectorWidth LocalReadVectorWidth*",
         _WIDTH,
@@ -171,6 +172,7 @@ _WORK = (
     *_built("VectorAtomicWidth", one_of(-1, 1, 2), "For a compare-and-swap loop; 2 is refused on chips that need one"),
     *_built("MinKForGSU", between(0, 2**20), "Always met: a split kernel takes any K"),
     *_built("StreamK", between(0, 5), "", "stream_k"),
+    *_built("StreamKForceDPOnly", FLAG, "`persistent` in place of `stream_k`"),
     *_built("StreamKAtomic", FLAG, "`stream_k_atomic`, if StreamK is on"),
     *_built("StreamKXCCMapping", between(0, 8), "`chiplets`, if StreamK is on"),
     *_built("PersistentKernel", between(-1, 512), "`persistent`, and a `grid` of that many groups a compute unit"),
@@ -198,7 +200,7 @@ _STORES = (
     *_built(
         "AssertFree0ElementMultiple AssertFree1ElementMultiple AssertSummationElementMultiple",
         between(1, 1024),
-        "`requires` M, N or K to be a multiple",
+        "`requires` M, N or K to be a multiple. Always met in a grouped product",
     ),
     *_built(
         "AssertSizeEqual AssertSizeGreaterThan AssertSizeLessThan AssertSizeMultiple",
@@ -224,12 +226,14 @@ _HINTS = (
         "PerformanceWaitLocation PerformanceWaitCount UnrollLoopSwapGlobalReadOrder UnrollMemFence OptPreLoopVmcnt "
         "UseCustomMainLoopSchedule ForceDisableShadowInit ConvertAfterDS SwapGlobalReadOrder UsePLRPack "
         "ScheduleGROverBarrier MinGRIncPerMfma MbskPrefetchMethod MbskPrefetchOpt HalfPLR PrefetchGL2 "
-        "InitCIterWmma SwInstructionPrefetch",
+        "InitCIterWmma SwInstructionPrefetch SplitGlobalRead PrefetchAcrossPersistentMode DelayRemainingArguments "
+        "TDMFuse",
         "The scheduler orders the main loop and counts its waits",
     ),
     *_subsumed(
-        "ExpandPointerSwap SuppressNoLoadLoop OptNoLoadLoop LoopDoWhile TailloopInNll UnrollIncIsDepthU",
-        "The generator shapes the loop and its last passes",
+        "ExpandPointerSwap SuppressNoLoadLoop OptNoLoadLoop LoopDoWhile TailloopInNll UnrollIncIsDepthU "
+        "AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB",
+        "The generator shapes the loop, its last passes and its run-time branches",
     ),
     *_subsumed(
         "UseSgprForGRO UseInstOffsetForGRO ThreadSeparateGlobalRead* GlobalRead2* LocalWrite2* LocalRead2* "
@@ -246,6 +250,10 @@ _HINTS = (
     *_subsumed("MACInstruction", "Multiply-adds are always fused", one_of("FMA", "MAD")),
     *_subsumed("KernelLanguage", "Kernels are always assembly or PTX", one_of("Assembly", "Source")),
     *_subsumed("WorkGroupMappingType", "Tiles are visited in bands", one_of("B", "Z")),
+    *_subsumed("SpaceFillingAlgo SFCWGM", "Tiles are visited in bands", ANY),
+    *_subsumed(
+        "WorkGroupReduction StreamKFixupTreeReduction WaveSplitK", "The generator chooses where partial sums meet"
+    ),
     *_subsumed(
         "MaxOccupancy MinVgprNumber MaxVgprNumber MaxLDS NoReject MacroTileShapeMin MacroTileShapeMax",
         "The target's own limits decide what fits",
@@ -272,23 +280,11 @@ _HINTS = (
 
 _REFUSED = (
     *_refused("CustomKernelName ReplacementKernel", "hand-written kernels are not generated", "", 0),
-    *_refused("DelayRemainingArguments", "the argument layout is our own"),
-    *_refused("PrefetchAcrossPersistentMode", "there is one way to prefetch across tiles"),
-    *_refused("WorkGroupReduction", "bias gradients are summed by a kernel of their own"),
-    *_refused("WaveSplitK", "lanes do not divide K; use LocalSplitU"),
-    *_refused("StreamKFixupTreeReduction", "partial tiles are summed in a fixed, linear order"),
-    *_refused("SpaceFillingAlgo", "tiles are visited in bands; use WorkGroupMapping", (), 0),
-    *_refused("SFCWGM", "tiles are visited in bands; use WorkGroupMapping", (), ((1, 1), (1, 1))),
-    *_refused("StreamKForceDPOnly", "Stream-K always divides some tiles; use PersistentKernel"),
-    *_refused("AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB", "selection chooses on the host, not in the kernel"),
-    *_refused("UseSubtileImpl", "there is one cooperative main loop"),
-    *_refused("DtlPlusLdsBuf", "PrefetchGlobalRead sets the number of buffers", -1, 0),
     *_refused("Fp16AltImpl Fp16AltImplRound", "it changes the result, so it belongs in the problem type"),
-    *_refused("SplitGlobalRead", "a load is never split", 0, 1),
     *_refused("DebugStreamK DebugPersistentKernelLoopForever DisableAtomicFail", "it makes the result wrong"),
     *_refused("DirectToVgprMXS*", "block scales take the route of their operand", -1, 0),
-    *_refused("TDMFuse", "each tensor has a descriptor of its own"),
     *_refused("ReuseAcrossPersistent", "each tile loads its own operands"),
+    *_refused("UseSubtileImpl", "there is one cooperative main loop"),
 )
 
 SECTIONS = {

@@ -100,7 +100,7 @@ def spread(sizes: Iterable[Size], count: int) -> tuple[Size, ...]:
 
 def _search_outcomes(search: Search, label: str, target: Target, conditions: Conditions) -> Outcomes:
     kinds, sizes = search.kinds(target), spread(search.sizes, len(search.sizes))
-    for number in scattered(search.space.count * len(kinds)):
+    for number in scattered(search.space.count * len(kinds), seed=label.rpartition(" ")[2]):
         index, kind = number // len(kinds), kinds[number % len(kinds)]
         try:
             g = search.candidate(index, kind, target)

@@ -1,6 +1,7 @@
 """A search's candidates: a cross product that is indexed rather than stored, and each one as a `Solution`."""
 
 import math
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -53,12 +54,14 @@ class Space:
         return parameters
 
 
-def scattered(count: int) -> Iterator[int]:
-    """Every number below `count` once, in an order of which any beginning is spread evenly."""
-    step = round(count * 0.6180339887)
-    while math.gcd(step, count) != 1:
-        step += 1
-    return (turn * step % count for turn in range(count))
+def scattered(count: int, seed: str = "") -> Iterator[int]:
+    """Every number below `count` once, in a random order that is the same on every run."""
+    chance, moved = random.Random(seed), dict[int, int]()
+    for left in range(count, 0, -1):  # A shuffle that stores only the places it has touched.
+        place = int(chance.random() * left)
+        number, moved[place] = moved.get(place, place), moved.get(left - 1, left - 1)
+        moved.pop(left - 1, None)
+        yield number
 
 
 def read_space(group: Map) -> Space:
