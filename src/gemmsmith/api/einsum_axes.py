@@ -31,6 +31,10 @@ class Memory:
     def is_contiguous(self, role: str, index: Axis) -> bool:
         return index.strides[role] == self.element_bytes[role] and not self.is_padded(role, index)
 
+    def vector_length(self, role: str, index: Axis) -> int:
+        """0 if the tensor is not contiguous along it."""
+        return math.gcd(index.size, MAX_ALIGN // self.element_bytes[role]) * self.is_contiguous(role, index)
+
 
 def dealt(kept: Sequence[Axis], summed: Sequence[Axis], memory: Memory) -> dict[str, list[Axis]]:
     """The indices of each axis, fastest first. One that B is broadcast along joins M, and likewise for A and N."""
@@ -39,8 +43,14 @@ def dealt(kept: Sequence[Axis], summed: Sequence[Axis], memory: Memory) -> dict[
         groups["m" if not memory.moves("b", index) else "batch" if memory.moves("a", index) else "n"].append(index)
     groups = {axis: _ordered(_merged(indices), _HOLDERS[axis], memory) for axis, indices in groups.items()}
     return _as_batched_product(groups, memory) or {
-        axis: _interleaved(indices, _HOLDERS[axis], memory) for axis, indices in groups.items()
+        axis: _interleaved(each, axis, memory) for axis, each in groups.items()
     }
+
+
+def interleave(summed: Sequence[Axis], memory: Memory) -> int:
+    """`Contraction.interleave`, for K as it was dealt."""
+    suits = len(summed) > 1 and memory.vector_length("b", summed[1]) > 1 and MAX_ALIGN % max(summed[0].size, 1) == 0
+    return summed[0].size if suits and not memory.is_contiguous("b", summed[0]) else 1
 
 
 def _merged(indices: Sequence[Axis]) -> list[Axis]:
@@ -53,8 +63,8 @@ def _merged(indices: Sequence[Axis]) -> list[Axis]:
 
 
 def _ordered(indices: Sequence[Axis], holders: str, memory: Memory) -> list[Axis]:
-    """As in the first tensor that can be read in vectors along one of them."""
-    role = next((r for r in holders if any(memory.is_contiguous(r, index) for index in indices)), holders[0])
+    """As in the first tensor that can be read in vectors along one of them, or else is contiguous along one."""
+    role = max(holders, key=lambda r: min(2, max((memory.vector_length(r, index) for index in indices), default=0)))
     return sorted(indices, key=lambda i: (not memory.is_contiguous(role, i), abs(i.strides[role]) or math.inf))
 
 
@@ -69,18 +79,19 @@ def _as_batched_product(groups: Mapping[str, list[Axis]], memory: Memory) -> dic
     return {**groups, axis: [rows], "batch": [batch]} if suits else None
 
 
-def _interleaved(indices: list[Axis], holders: str, memory: Memory) -> list[Axis]:
-    """Where two tensors are contiguous along different indices, a tile should span whole sectors of both.
+def _interleaved(indices: list[Axis], axis: str, memory: Memory) -> list[Axis]:
+    """Where two tensors are contiguous along different indices, a tile should hold long runs of both.
 
-    So the first index is cut after one sector, and the other tensor's comes next: i, j becomes i % 8, j, i // 8.
+    So the first index is cut short, and the other tensor's comes next: i, j becomes i % 8, j, i // 8. The cut is
+    after one sector, or along K, where tiles are shorter, after one vector.
     """
+    holders = _HOLDERS[axis]
     other = next((index for index in indices[1:] if memory.is_contiguous(holders[-1], index)), None)
     if other is None:
         return indices
     first, rest = indices[0], [index for index in indices[1:] if index is not other]
-    size = memory.element_bytes[holders[0]]
-    length = math.gcd(first.size, SECTOR_BYTES // size)
-    if length == first.size or length * size < MAX_ALIGN // 2:
+    length = math.gcd(first.size, (MAX_ALIGN if axis == "k" else SECTOR_BYTES) // memory.element_bytes[holders[0]])
+    if length in (1, first.size):
         return [first, other, *rest]
     slow_part = Axis(first.size // length, {role: stride * length for role, stride in first.strides.items()})
     return [Axis(length, first.strides), other, slow_part, *rest]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gemmsmith.api.arithmetic import problem_type, result_type
-from gemmsmith.api.einsum_axes import Memory, dealt
+from gemmsmith.api.einsum_axes import Memory, dealt, interleave
 from gemmsmith.api.einsum_indices import Indexing, Window
 from gemmsmith.api.einsum_subscripts import parse
 from gemmsmith.api.libraries import library_of
@@ -80,6 +80,7 @@ class _Arrays:
     starts: dict[str, int]  # Bytes from an operand's address to where all indices are 0.
     windows: dict[str, Window]
     groups: dict[str, list[Axis]]  # The indices of M, N, K and the batch.
+    interleave: int
 
     @staticmethod
     def of(indexing: Indexing, named: Mapping[str, Span]) -> "_Arrays":
@@ -99,7 +100,8 @@ class _Arrays:
             nothing, starts, windows = [Axis(0, dict.fromkeys(steps, 0))], {}, {}
             kept, summed = (nothing, []) if 0 in indexing.result_shape else (kept, nothing)
         memory = Memory({role: spans[role].dtype.bytes for role in "abd"}, {n: w.side for n, w in windows.items()})
-        arrays = _Arrays(spans, starts, windows, dealt(kept, summed, memory))
+        groups = dealt(kept, summed, memory)
+        arrays = _Arrays(spans, starts, windows, groups, interleave(groups["k"], memory))
         for axis, size in arrays.sizes.items():
             if size > MAX_SIZE:
                 raise Unsupported(
@@ -151,7 +153,7 @@ class _Arrays:
         a, b, d = map(in_memory_order, "abd", "nmk")
         padded = tuple(Padding(window.side, "".join(steps(name))) for name, window in self.windows.items())
         bounds = (Bound((*steps(name).values(),), each.start, each.length) for name, each in self.windows.items())
-        contraction = Contraction(a=a, b=b, d=d, m=m, n=n, k=k, batch=batch, padded=padded)
+        contraction = Contraction(a=a, b=b, d=d, m=m, n=n, k=k, batch=batch, padded=padded, interleave=self.interleave)
         extents = Extents(tuple((letter, index.size) for letter, index in indices.items()), tuple(bounds))
         extents.check(contraction, self.sizes)
         strides = {role: IndexStrides.of(contraction, steps(role), self.starts.get(role, 0)) for role in self.spans}

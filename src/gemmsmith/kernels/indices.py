@@ -46,9 +46,9 @@ class Indices:
     def offset(self, tensor: Tensor, axis: str, position: Operand, *, wide: bool) -> Value:
         """In bytes."""
         total = ir.constant(0, I64 if wide else I32)
-        for number, (_, digit) in enumerate(self._digits(axis, position)):
+        for number, (run, digit) in enumerate(self._digits(axis, position)):
             stride = ir.param(_stride_name(self.name, axis, number), I64)
-            if number == 0 and axis == tensor.fastest and not tensor.strided:
+            if axis == tensor.fastest and run == self.contraction.fastest_run(self.name, axis) and not tensor.strided:
                 stride = ir.constant(tensor.dtype.bytes, I64)
             total = total + (ir.widen(digit) * stride if wide else digit * ir.extract(stride, 0))
         return total

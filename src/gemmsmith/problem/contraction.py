@@ -55,6 +55,8 @@ class Contraction:
     mirrored_b: str = ""
     # "d.h": in d, index h carries on where the one before it in its axis ends, so one stride serves both.
     joined: tuple[str, ...] = ()
+    # Above 1: K's first index has exactly this many values, and B is contiguous along the second.
+    interleave: int = 1
 
     def __post_init__(self) -> None:
         for name, letters in (("a", self.a), ("b", self.b), ("d", self.d), ("the axes", self.indices)):
@@ -62,6 +64,8 @@ class Contraction:
                 raise InvalidInput(f"an index is repeated in {name}, {letters!r}; name each once")
         if len(self.indices) > MAX_INDICES:
             raise Unsupported(f"{len(self.indices)} indices are more than a kernel takes; use at most {MAX_INDICES}")
+        if self.interleave not in (1, 2, 4, 8, 16) or (self.interleave > 1 and len(self.runs("b", "k")) < 2):
+            raise InvalidInput(f"interleave={self.interleave} needs two indices in K, and a power of two up to 16")
         claims = [
             ("a", self.a, self.m + self.k + self.batch),
             ("b", self.b, self.n + self.k + self.batch),
@@ -119,6 +123,11 @@ class Contraction:
             runs.append(runs.pop() + letter if runs and f"{name}.{letter}" in self.joined else letter)
         return runs
 
+    def fastest_run(self, name: str, axis: str) -> str:
+        """The run along which this tensor is contiguous, if it is along this axis."""
+        runs = self.runs(name, axis)
+        return runs[1] if (name, axis) == ("b", "k") and self.interleave > 1 else "".join(runs[:1])
+
 
 @dataclass(frozen=True)
 class Extents:
@@ -140,6 +149,8 @@ class Extents:
         for axis in AXES:
             if self.size(letters := contraction.along(axis)) != sizes[axis]:
                 raise InvalidInput(f"{axis}={sizes[axis]} must be {self.size(letters)}, the product of {letters!r}")
+        if contraction.interleave not in (1, self.size(contraction.k[:1])):
+            raise InvalidInput(f"{contraction.k[0]!r} must have interleave={contraction.interleave} values")
         if [len(bound.steps) for bound in self.bounds] != [len(padding.indices) for padding in contraction.padded]:
             raise InvalidInput("each padding needs a bound, with a step for each of its indices")
         for padding, bound in zip(contraction.padded, self.bounds, strict=True):
@@ -156,6 +167,8 @@ def extents_or_flat(contraction: Contraction, extents: Extents | None, sizes: Ma
     """A problem that states only M, N, K and the batch has each in its fastest index, and no zero in its padding."""
     if extents is None:
         leading = {contraction.along(axis)[:1]: sizes[axis] for axis in AXES}
+        if contraction.interleave > 1:
+            leading |= zip(contraction.k, (contraction.interleave, sizes["k"] // contraction.interleave), strict=False)
         bounds = (Bound((0,) * len(padding.indices), 0, 1) for padding in contraction.padded)
         extents = Extents(tuple((letter, leading.get(letter, 1)) for letter in contraction.indices), tuple(bounds))
     extents.check(contraction, sizes)

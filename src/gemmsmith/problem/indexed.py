@@ -71,6 +71,8 @@ def coalescing_order(contraction: Contraction, extents: Extents, axes: str, stri
         offsets = sums_along(contraction.along(axis), extents, dict(strides.by_index), _SAMPLED)
         return len(set(offsets // SECTOR_BYTES)) / len(set(offsets)) if len(offsets) else 1
 
+    if contraction.interleave > 1 and set(axes) == set("nk"):
+        return "nk"
     return "".join(sorted(axes, key=sectors_per_element, reverse=True))
 
 
@@ -89,11 +91,11 @@ def describe_indexed(
     contraction: Contraction, extents: Extents, name: str, tensor: Tensor, strides: IndexStrides, address: int
 ) -> Tensor:
     """The most demanding `Tensor`, with the type and axes of `tensor`, that this memory satisfies."""
-    run = "".join(contraction.runs(name, tensor.fastest)[:1]) if tensor.axes else ""
+    run = contraction.fastest_run(name, tensor.fastest) if tensor.axes else ""
     used = {letter: step for letter, step in strides.by_index if extents.size(letter) > 1}
     own = {letter: step for letter, step in used.items() if letter in own_indices(contraction, tensor)}
     (low, high), size = extents.reach(own), tensor.dtype.bytes
-    is_contiguous = extents.size(run) <= 1 or strides.along(tensor.fastest) == size
+    is_contiguous = extents.size(run) <= 1 or strides.steps(run)[run[0]] == size
     is_strided = not is_contiguous or bool(set(run) & set(contraction.padded_indices(name)))
     others = (step for letter, step in used.items() if letter not in run)
     return replace(
