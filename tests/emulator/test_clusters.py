@@ -78,9 +78,9 @@ def test_a_launch_that_the_chip_cannot_cluster_is_refused(options):
     assert finding("s_nop 0", **OPTIONS | options).kind == "bad launch"
 
 
-@pytest.mark.parametrize("sizes", [" [ 2, 1, 1 ]", "\n      - 2\n      - 1\n      - 1"])
+@pytest.mark.parametrize("sizes", ['".cluster_dims": [2, 1, 1],', ".cluster_dims:\n      - 2\n      - 1\n      - 1"])
 def test_the_metadata_fixes_the_size(sizes):
-    metadata = f".amdgpu_metadata\n  - .cluster_dims:{sizes}\n    .name: k\n.end_amdgpu_metadata"
+    metadata = f".amdgpu_metadata\n  - {sizes}\n    .name: k\n.end_amdgpu_metadata"
     program = emulator.parse(kernel_text("s_nop 0", "gfx1250") + metadata)
     for options, report in (({"groups": 3}, "clusters of 2"), ({"groups": 4, "cluster": 4}, "asks for clusters of 2")):
         with pytest.raises(emulator.Fault, match=report):

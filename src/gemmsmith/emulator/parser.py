@@ -20,7 +20,7 @@ _LABEL = re.compile(r"(?:[0-9a-f]+ )?<?([\w.$]+)>?:\s*(.*)")
 _ENCODING = re.compile(r"(?:_e32|_e64)?(?:_dpp|_sdwa)?$")
 _METADATA = re.compile(r"^\s*\.amdgpu_metadata\b.*?(?:\.end_amdgpu_metadata|\Z)", re.MULTILINE | re.DOTALL)
 _COMMENT = re.compile(r"/\*.*?\*/|(?://|;)[^\n]*", re.DOTALL)
-_CLUSTER = re.compile(r"\.cluster_dims:([-\s\d,\[\]]*)")
+_CLUSTER = re.compile(r"\.cluster_dims[\"']?\s*:([-\s\d,\[\]]*)")
 _WIDEST_OPERAND = 32  # On gfx1250 an operand may run on into the next bank.
 _BANNER = re.compile(r"Disassembly of section|.*file format elf64-amdgpu|\.\.\.$")
 
