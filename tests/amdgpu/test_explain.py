@@ -53,3 +53,34 @@ def test_a_small_tile_is_modelled_as_waiting_and_a_large_one_as_multiplying():
     assert small.cycles_per_pass(1) > 4 * small.busy["multiplies"]
     assert (large.resident_groups, large.bound) == (1, "multiplies")
     assert 224 * 16 <= large.cycles_per_pass() < 1.1 * 224 * 16
+
+
+@pytest.mark.parametrize(
+    ("flags", "instruction"),
+    [
+        ("--target gfx950 --dtype mxfp4", "v_mfma_scale_"),
+        ("--target gfx1250 --dtype mxfp6 --dtype-b mxfp8", "v_wmma_scale_"),
+        ("--target gfx942 --sparse b", "v_smfmac_"),
+    ],
+)
+def test_scaled_and_sparse_kernels_are_explained(capsys, flags, instruction):
+    record = explained(capsys, flags)
+    assert record["instruction"].startswith(instruction)
+    assert record["bank_conflicts"].keys() & {"a_scales", "metadata"}
+    is_moved = "gfx1250" in flags
+    assert ("tensor loads" in record["main_loop"]["counts"]) == is_moved != ("write" in record["bank_conflicts"]["a"])
+
+
+def test_sums_are_scaled_without_waiting_for_their_multiplies(capsys):
+    flags = "--target gfx942 --dtype e4m3fnuz_1x128 --set MatrixInstruction=16,16,32,1,1,4,4,2,2 --set DepthU=128"
+    counts = explained(capsys, flags)["main_loop"]["counts"]
+    assert counts["vector"] >= 64 and counts.get("nops", 0) <= 1
+
+
+def test_targets_says_which_instructions_take_scales_and_metadata(capsys):
+    assert main(["targets", "--json"]) == 0
+    rows = {row["name"]: row for row in json.loads(capsys.readouterr().out)["targets"]}
+    names = ("gfx90a", "gfx942", "gfx950", "gfx1201", "gfx1250")
+    assert [rows[name]["scaled"]["mxfp4"]["how"] for name in names] == ["f16", "f16", "yes", "f16", "yes"]
+    assert [rows[name]["sparse"]["e4m3"]["how"] for name in names] == ["dense", "f16", "yes", "yes", "yes"]
+    assert [name for name, row in rows.items() if row["experimental"]] == ["gfx1250"]

@@ -1,11 +1,11 @@
 """What only gfx1250 needs: several banks of vector registers."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
 
-from gemmsmith.backends.amdgpu.assembler import llvm_tool
 from gemmsmith.kernels import MAIN
 from gemmsmith.problem import Epilogue, Tensor, dense_problem
 from gemmsmith.problem.dtypes import BF16, E2M1, F32
@@ -26,14 +26,16 @@ def high_registers(text):
 
 
 @pytest.mark.parametrize("buffers", [True, False])
-def test_a_wave_can_have_more_than_256_registers(buffers):
-    """LLVM follows the mode through the text too, and says which register each field then means."""
-    problem = dense_problem(130, 120, 70, BF16, out_dtype=F32, epilogue=Epilogue(c=Tensor(F32, "mn")))
-    kernel = compiled(problem, tile_m=128, tile_n=112, tile_k=32, buffer_load=buffers, buffer_store=buffers)
-    assert kernel.registers > 512
-    command = [*llvm_tool("clang"), "-cc1as", "-triple", "amdgcn-amd-amdhsa", "-target-cpu", "gfx1250", "-filetype", "asm"]
-    reprinted = subprocess.run([*command, "-"], input=kernel.source, capture_output=True, text=True, check=True).stdout
-    assert high_registers(reprinted) == high_registers(kernel.source) != []
+def test_a_wave_can_have_more_than_256_registers(buffers, tmp_path):
+    """LLVM's disassembler follows the mode too, and says which register each field then means."""
+    problem = dense_problem(100, 90, 70, BF16, out_dtype=F32, epilogue=Epilogue(c=Tensor(F32, "mn")))
+    kernel = compiled(problem, tile_m=96, tile_n=96, tile_k=32, buffer_load=buffers, buffer_store=buffers)
+    assert kernel.registers > 288
+    if not shutil.which("llvm-objdump-22"):
+        pytest.skip("needs Debian's llvm-22")
+    (tmp_path / "kernel").write_bytes(kernel.binary)
+    listing = subprocess.check_output(["llvm-objdump-22", "-d", tmp_path / "kernel"], text=True)
+    assert high_registers(listing) == high_registers(kernel.source) != []
 
 
 def test_scales_stay_in_the_first_bank():

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import chain, islice
-from statistics import fmean
 from typing import Any
 
 from gemmsmith.arithmetic import round_up
 from gemmsmith.backends import CompiledKernel
-from gemmsmith.backends.amdgpu.model import model_kernel
-from gemmsmith.cli.options import JsonFlag, ProblemFlags, finish, takes_problem
+from gemmsmith.backends.amdgpu.model import KernelModel
+from gemmsmith.cli.options import ProblemFlags, takes_problem
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.cli.summary import summary
 from gemmsmith.ir import Kernel, Op, walk
 from gemmsmith.kernels import MAIN
@@ -21,6 +21,7 @@ from gemmsmith.selection import estimate_microseconds
 from gemmsmith.solution import CooperativeGeometry, Geometry, geometry
 from gemmsmith.solution.schedule import schedule
 from gemmsmith.targets import AmdTarget
+from gemmsmith.tuning.cycle_model import bank_conflicts, kernel_model
 
 RIVALS = 3
 PIPES_PER_UNIT = 4
@@ -41,10 +42,10 @@ def explain(flags: ProblemFlags, as_json: JsonFlag = False) -> None:
     """
     fixed = flags.fixed()
     prepared = prepare(flags.problem(), flags.open_device(), fixed=fixed)
-    g, main, conflicts = prepared.geometry, prepared.kernels[MAIN], _bank_conflicts(prepared.geometry)
+    g, main = prepared.geometry, prepared.kernels[MAIN]
     kernel = main.build()
     if isinstance(g.target, AmdTarget):
-        usage = _amd_usage(kernel, g.target, conflicts)
+        usage = _amd_usage(kernel, kernel_model(g.declared, g.solution, g.target))
     else:
         usage = _nvidia_usage(kernel, main.compile(), g)
     resident = usage["occupancy"]["work_groups"] * prepared.device.chip.compute_units
@@ -59,7 +60,7 @@ def explain(flags: ProblemFlags, as_json: JsonFlag = False) -> None:
         "instruction": g.instruction.mnemonic or "multiply-add",
         "shared_bytes": kernel.signature.shared_bytes,
         "workspace_bytes": prepared.workspace_bytes,
-        "bank_conflicts": conflicts,
+        "bank_conflicts": bank_conflicts(g) if isinstance(g, CooperativeGeometry) else {},
         **usage,
     }
     finish(as_json, record, summary(prepared, flags.subsumed(), _lines(prepared, record), ran=False))
@@ -83,28 +84,13 @@ def _why(prepared: Prepared, fixed: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _bank_conflicts(g: Geometry) -> dict[str, dict[str, float]]:
-    """Passes through the banks for each one that is needed. A copy engine's swizzled tiles are not read by lanes."""
-    if not isinstance(g, CooperativeGeometry):
-        return {}
-    return {
-        side: {
-            "read": g.reads(side, g.tiles[side]).conflict_ways(g.target, is_read=True),
-            "write": g.writes(side, g.tiles[side]).conflict_ways(g.target, is_read=False),
-        }
-        for side in g.shared_sides
-    }
-
-
 def _occupancy(limits: Mapping[str, int], kernel: Kernel) -> dict[str, Any]:
     groups = max(1, min(limits.values()))
     waves = groups * kernel.signature.threads // kernel.lanes
     return {"work_groups": groups, "waves": waves, "limited_by": min(limits, key=limits.__getitem__)}
 
 
-def _amd_usage(kernel: Kernel, target: AmdTarget, conflicts: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
-    read, write = (fmean([ways[kind] for ways in conflicts.values()] or [1]) for kind in ("read", "write"))
-    model = model_kernel(kernel, target, read_conflicts=read, write_conflicts=write)
+def _amd_usage(kernel: Kernel, model: KernelModel) -> dict[str, Any]:
     return {
         "registers": {file: count for file, count in model.registers.items() if count},
         "occupancy": _occupancy(model.limits, kernel),
@@ -163,8 +149,8 @@ def _lines(prepared: Prepared, record: Mapping[str, Any]) -> dict[str, str]:
     reasons += [f"{name} ranks higher, but could not be built" for name in why["could_not_be_built"]]
     reasons += [f"{row['modelled_microseconds']:9.1f} us, modelled: {row['solution']}" for row in why["ranking"]]
     ways = "; ".join(
-        f"{side.upper()} {each['read']:g}-way reads, {each['write']:g}-way writes"
-        for side, each in record["bank_conflicts"].items()
+        f"{name.upper() if len(name) == 1 else name} " + ", ".join(f"{n:g}-way {way}s" for way, n in each.items())
+        for name, each in record["bank_conflicts"].items()
     )
     run = f"\nat most {loop['longest_run']} in a row without a multiply" if "longest_run" in loop else ""
     return {

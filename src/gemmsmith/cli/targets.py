@@ -3,15 +3,30 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gemmsmith.cli.options import JsonFlag, TargetFlag, finish
-from gemmsmith.problem import DType, dense_problem
+from gemmsmith.cli.output import JsonFlag, TargetFlag, finish
+from gemmsmith.problem import ProblemType, dense_problem
 from gemmsmith.problem.activations import FORMULAS
 from gemmsmith.problem.dtypes import DTYPES
 from gemmsmith.problem.epilogue import TENSOR_FIELDS
-from gemmsmith.solution.tiling import instructions_for
+from gemmsmith.problem.operand_types import operand_type
+from gemmsmith.solution.instructions import matrix_instructions
 from gemmsmith.targets import TARGETS, Target, target_named
 
-_LEGEND = "yes: its own matrix instruction.  f16, f32: widened to that type's.  lane: multiply-adds in each lane."
+# Each table's JSON key, its columns, and what its cells mean.
+_TABLES = {
+    "types": (
+        tuple(DTYPES),
+        "yes: its own matrix instruction.  f16, f32: widened to that type's.  lane: multiply-adds in each lane.",
+    ),
+    "scaled": (
+        ("mxfp8", "mxfp6", "mxfp4", "e4m3_1x128", "e4m3fnuz_1x128"),
+        "yes: the instruction takes the scales.  A type: its instruction multiplies, and the sums are then scaled.",
+    ),
+    "sparse": (
+        ("f16", "bf16", "i8", "e4m3", "e4m3fnuz", "f32"),
+        "yes: a 2:4 instruction of its own.  f16: widened to that type's.  dense: expanded on the way in.",
+    ),
+}
 
 
 def targets(target: TargetFlag = None, as_json: JsonFlag = False) -> None:
@@ -22,9 +37,12 @@ def targets(target: TargetFlag = None, as_json: JsonFlag = False) -> None:
     """
     rows = [_facts(each) for each in ([target_named(target)] if target else TARGETS.values())]
     sections = [
-        _table(["target", *DTYPES], ([row["name"], *(t["how"] for t in row["types"].values())] for row in rows)),
-        _LEGEND,
-        _table(["target", *rows[0]["features"]], ([row["name"], *row["features"].values()] for row in rows)),
+        _table([key, *columns], ([row["name"], *(cell["how"] for cell in row[key].values())] for row in rows))
+        + f"\n{legend}"
+        for key, (columns, legend) in _TABLES.items()
+    ]
+    sections += [
+        _table(["features", *rows[0]["features"]], ([row["name"], *row["features"].values()] for row in rows)),
         f"On every target\n  epilogue: {', '.join(TENSOR_FIELDS)}\n  activations: {', '.join(FORMULAS)}, or your own",
         _table(["target", "verified"], ([row["name"], row["verified"]] for row in rows)),
     ]
@@ -35,7 +53,11 @@ def _facts(target: Target) -> dict[str, Any]:
     return {
         "name": target.name,
         "vendor": target.vendor,
-        "types": {name: _multiplication(dtype, target) for name, dtype in DTYPES.items()},
+        "experimental": target.experimental,
+        **{
+            key: {name: _multiplication(_kind(name, sparse=key == "sparse"), target) for name in columns}
+            for key, (columns, _) in _TABLES.items()
+        },
         "features": {
             "lanes": target.lanes,
             "shared_kib": target.shared_bytes // 1024,
@@ -49,17 +71,29 @@ def _facts(target: Target) -> dict[str, Any]:
     }
 
 
-def _multiplication(dtype: DType, target: Target) -> dict[str, Any]:
-    kind = dense_problem(1, 1, 1, dtype).type
+def _kind(name: str, *, sparse: bool) -> ProblemType:
+    operand = operand_type(name)
+    return dense_problem(1, 1, 128, operand.dtype, scaling=operand.scaling, sparse="a" * sparse).type
+
+
+def _multiplication(kind: ProblemType, target: Target) -> dict[str, Any]:
+    """By the best instructions: those that take the scales or metadata, and then those of the type itself."""
     found = [
-        instruction
+        row
         for reads_shared in (False, True)
-        for instruction in instructions_for(kind.factor_types, kind.acc_type, target, reads_shared=reads_shared)
-        if instruction.m * instruction.n > 1
+        for row in matrix_instructions(kind, target, swap=False, reads_shared=reads_shared)
+        if row.m * row.n > 1
     ]
-    own = [instruction for instruction in found if instruction.a_type is dtype.real]
-    how = "yes" if own else found[0].a_type.name if found else "lane"
-    return {"how": how, "instructions": sorted({instruction.mnemonic for instruction in own or found})}
+    special = [row for row in found if row.extra_bytes]
+    own = [row for row in special or found if row.a_type is kind.factor_types[0].real]
+    best = own or special or found
+    if kind.sparse and not special:
+        how = "dense"
+    elif own and (special or not kind.scales_a):
+        how = "yes"
+    else:
+        how = best[0].a_type.name if best else "lane"
+    return {"how": how, "instructions": sorted({row.mnemonic for row in best})}
 
 
 def _table(heading: list[str], rows: Iterable[list[Any]]) -> str:

@@ -19,18 +19,27 @@ from gemmsmith.targets import AmdTarget, Chip
 UNHIDDEN_SHARE = 0.1  # Of the shorter of arithmetic and memory traffic, as in the cost model.
 
 
+def bank_conflicts(g: CooperativeGeometry) -> dict[str, dict[str, float]]:
+    """For each tile in shared memory, the passes through the banks for each one that a conflict-free access takes.
+
+    No lane writes a tile that the Tensor Data Mover brings.
+    """
+    ways = {name: {"read": g.reads(name, tile).conflict_ways(g.target, is_read=True)} for name, tile in g.tiles.items()}
+    for name in g.tiles.keys() - g.moved:
+        ways[name]["write"] = g.writes(name, g.tiles[name]).conflict_ways(g.target, is_read=False)
+    return ways
+
+
 @functools.lru_cache(maxsize=1024)
-def _kernel_model(kind: ProblemType, solution: Solution, target: AmdTarget) -> KernelModel:
+def kernel_model(kind: ProblemType, solution: Solution, target: AmdTarget) -> KernelModel:
     g = geometry(kind, solution, target)
     assert isinstance(g, CooperativeGeometry)
-    reads = [g.reads(side, tile).conflict_ways(target, is_read=True) for side, tile in g.tiles.items()]
-    writes = [g.writes(side, tile).conflict_ways(target, is_read=False) for side, tile in g.tiles.items()]
-    return model_kernel(
-        build_kernel(g, MAIN),
-        target,
-        read_conflicts=statistics.fmean(reads or [1]),
-        write_conflicts=statistics.fmean(writes or [1]),
+    sizes, ways = {name: tile.size for name, tile in g.tiles.items()}, bank_conflicts(g)
+    read, write = (
+        statistics.fmean([ways[name].get(way, 1) for name in sizes], [*sizes.values()]) if sizes else 1
+        for way in ("read", "write")
     )
+    return model_kernel(build_kernel(g, MAIN), target, read_conflicts=read, write_conflicts=write)
 
 
 def _passes_per_chunk(g: CooperativeGeometry, model: KernelModel) -> float:
@@ -42,7 +51,7 @@ def _passes_per_chunk(g: CooperativeGeometry, model: KernelModel) -> float:
 
 
 def modelled_microseconds(problem: Problem, g: CooperativeGeometry, target: AmdTarget, chip: Chip) -> float:
-    solution, model = g.solution, _kernel_model(g.declared, g.solution.compiled_part(), target)
+    solution, model = g.solution, kernel_model(g.declared, g.solution.compiled_part(), target)
     plan = schedule(problem, g, chip.compute_units * model.resident_groups)
     pieces = max(1, plan.tiles * solution.split_k)
     # The busiest compute unit takes this many pieces, `together` at a time.
