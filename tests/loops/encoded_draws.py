@@ -102,8 +102,9 @@ def draw_problem(chance):
     return dense_problem(m, n, k, a, dtype_b=b, out_dtype=out, layout=layout, **options)
 
 
-def draw_parameters(chance):
-    fixed = {"loop": "cooperative", "tile_m": chance.pick(32, 64, 48), "tile_n": chance.pick(32, 64)}
+def draw_parameters(chance, target):
+    loop = "copy_engine" if target.copy_engine == "tdm" and chance.one_in(2) else "cooperative"
+    fixed = {"loop": loop, "tile_m": chance.pick(32, 64, 48), "tile_n": chance.pick(32, 64)}
     for options, odds in ((OPTIONS, 4), (RARE_OPTIONS, 12)):
         fixed |= {name: chance.pick(*values) for name, values in options.items() if chance.one_in(odds)}
     return fixed | chance.choice(SPLITS)
@@ -115,7 +116,7 @@ def outcomes(device, seed, kernels):
     while kernels:
         if not (problem := draw_problem(chance)):
             continue
-        fixed = draw_parameters(chance)
+        fixed = draw_parameters(chance, device.target)
         draw = f"seed {seed}, {kernels} to go: {to_record(problem)}, {fixed}"
         try:
             prepared = prepare_solution(problem, device, ranked(problem, device.target, device.chip, fixed)[0])

@@ -53,14 +53,11 @@ class EncodedMultiplier:
             return
         promotion, zero = Promotion(g, elements), ir.constant(0, acc.tiles[0][0].type)
         needs_special = g.target.only_accumulator_registers and g.instruction.d.threads > 1
-        sums: list[Var] = []
-        for tile in self.tiles:  # Each tile is scaled while the matrix pipe works on the next.
-            sums.append(ir.variable(zero, uniform=False, accumulator=needs_special))
+        for tile in self.tiles:
+            sums = ir.variable(zero, uniform=False, accumulator=needs_special)
             for depth in self.depths:
-                issue(sums[tile], tile, depth)
-            if tile:
-                promotion.add(acc, tile - 1, sums[tile - 1])
-        promotion.add(acc, self.tiles[-1], sums[-1])
+                issue(sums, tile, depth)
+            promotion.add(acc, tile, sums)
 
     def _issuer(self, elements: Elements) -> Issue:
         g, instruction = self.g, self.g.instruction

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gemmsmith import ir
 from gemmsmith.ir import Pointer, Value, Var
@@ -60,5 +61,6 @@ class Feed:
 def _stagger(g: CooperativeGeometry, piece: Piece, chunks: Value) -> Value:
     tile = piece.tile
     identity = (tile.index["m"], tile.index["n"], tile.product.index, tile.number, -1)[g.solution.stagger_mapping]
-    start = staggered_start(g.solution, g.kind.a.dtype.bytes, identity, chunks)
+    stored = replace(g.solution, tile_k=g.stored_depth("a", g.solution.tile_k))  # The stride counts bytes of A.
+    start = staggered_start(stored, g.kind.a.dtype.bytes, identity, chunks)
     return ir.select(piece.parts > 1, 0, start) if g.solution.stream_k else start

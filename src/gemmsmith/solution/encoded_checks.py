@@ -52,7 +52,7 @@ def encoding_faults(g: CooperativeGeometry) -> Faults:
         return
     multiple = solution.shared_parts * (METADATA_DEPTH if kind.sparse else kind.k_multiple)
     yield from not_a_multiple("tile_k", solution.tile_k, multiple, "whole bytes in each of shared_parts")
-    if solution.local_read_width > g.k_run > g.instruction.a.run("k") * (1 + g.instruction.is_sparse):
+    if g.instruction.b.registers < solution.local_read_width <= g.k_run:
         yield (
             f"local_read_width={solution.local_read_width} would feed several instructions, but this one fixes "
             "the order of K; use 0"
@@ -71,7 +71,7 @@ def encoding_faults(g: CooperativeGeometry) -> Faults:
         if g.kind.tensors[name].far and solution.buffer_load:
             yield f"the strides of {name} are negative or too long for 32-bit offsets; use buffer_load=False"
         if solution.prefetch_global > 2 and not g.skips_shared(name):
-            yield f"{name} pass through registers, which allows no prefetch_global={solution.prefetch_global}; use 2"
+            yield f"prefetch_global={solution.prefetch_global} is too far ahead for {name}, which threads load; use 2"
 
 
 def _sub_byte_faults(g: CooperativeGeometry, side: str) -> Faults:

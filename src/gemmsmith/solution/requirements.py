@@ -137,7 +137,7 @@ def conforming(problem: Problem, solution: Solution) -> Problem:
     """A dense problem of the same type, with sizes near these, that meets the requirements on sizes."""
 
     def candidates(axis: str, own: list[Requirement]) -> Iterator[int]:
-        step = known_multiple(solution, axis)
+        step = math.lcm(known_multiple(solution, axis), problem.type.k_multiple if axis == "k" else 1)
         yield round_up(problem.sizes[axis], step)
         for _, _, value in own:
             yield from (round_up(int(value), step) + more for more in (0, step, -step))
@@ -149,4 +149,4 @@ def conforming(problem: Problem, solution: Solution) -> Problem:
         if (size := next(passing, None)) is None:
             raise Unsupported(f"no {axis} meets all of {', '.join(map(_phrase, own))}; drop one of them")
         sizes[axis] = size
-    return Problem(problem.type, **sizes)
+    return replace(problem, m=sizes["m"], n=sizes["n"], k=sizes["k"], batch=sizes["batch"])
