@@ -1,6 +1,7 @@
 from itertools import islice
 
 import pytest
+import yaml
 from tensile.tensile_files import HALF, SAMPLES, SMALL_TILE, config
 
 from gemmsmith.errors import InvalidInput, Unsupported
@@ -144,6 +145,7 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in ran
         ("a: 1\nb: !!python/object/apply:print [x]\n", "line 2: the tag"),
         ("a: &a [*a]\n", "line 1: the alias"),
         ("a: 1\n---\nb: 2\n", "line 2: a second YAML document"),
+        ("- - [1, 2]\n      3\n", "line 1: this is not valid YAML"),
         ("a: 1\nb: \x00\n", "line 2: this is not text"),
         pytest.param("[" * 99 + "]" * 99, "limit of 32 levels", id="nesting"),
         pytest.param(BOMB, "aliases expand past the limit", id="expansion"),
@@ -154,6 +156,12 @@ def test_bad_yaml_is_refused(tmp_path, text, words):
     (path := tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InvalidInput, match=words):
         load(path)
+
+
+def test_rows_of_numbers_read_as_any_parser_would(tmp_path):
+    text = "- - [1, -2, 0.50]\r\n  - [3]\r\n- [4,5]\n- [6, x]\n- [7, 8] # More.\n"
+    (path := tmp_path / "rows.yaml").write_bytes(text.encode())
+    assert load(path) == yaml.safe_load(text)
 
 
 def test_yaml_as_people_write_it(tmp_path):

@@ -1,4 +1,4 @@
-"""Index lists, pads and convolutions mean what Tensile's manual and PyTorch's definitions say."""
+"""Index lists, pads and convolutions mean what their definitions say, as written out with NumPy."""
 
 from itertools import product
 
@@ -23,7 +23,7 @@ def computed(folder, kind, size, a, b, fork=PLAIN_TILE):
     """D, flat, from the file's first kernel on these arrays."""
     job = first_job(config(folder, {**kind, "UseBeta": False}, fork, [size]))
     call = sample_as_stated(job.kind, job.sizes[0], {}, 0, {"alpha": 1})
-    call.arrays.update(a=a.astype(np.float32).ravel(), b=b.astype(np.float32).ravel())
+    call.arrays.update(a=a.astype(job.kind.a.dtype.numpy).ravel(), b=b.astype(job.kind.b.dtype.numpy).ravel())
     call.run(prepare_solution(call.problem, open_device("gfx942", "emulator"), job.solution, call.strides))
     return call.arrays["d"]
 
@@ -46,6 +46,13 @@ def test_zero_pads_and_overlapping_strides(tmp_path):
     size = {"Exact": {"sizes": [10, 2, 4], "stridesA": [1, 1], "padStartA": [2]}}
     d = computed(tmp_path, kind, size, a := integers(10), b := integers(2, 4))
     np.testing.assert_array_equal(d, np.ravel([np.correlate(np.pad(a, (2, 1)), row) for row in b]))
+
+
+def test_4xi8_sums_over_each_pack(tmp_path):
+    kind, a, b = {"DataType": "4xi8", "DestDataType": "I", "TransposeB": False}, integers(6, 9, 4), integers(3, 6, 4)
+    d = computed(tmp_path, kind, {"Exact": [7, 3, 6, 7, 7, 9, 6]}, a, b)
+    np.testing.assert_array_equal(d, np.einsum("kip,jkp->ji", a[:, :7], b).ravel())
+    assert first_job(tmp_path / "config.yaml").solution.tile_k == 16
 
 
 def test_a_folded_batch_shares_b(tmp_path):

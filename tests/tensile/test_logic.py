@@ -55,6 +55,12 @@ def test_unknown_names_are_listed_and_slips_refused(tmp_path):
         imported(read_file(logic(tmp_path, None, FusedExchange=True)))
 
 
+def test_a_hand_written_kernels_parameters_still_serve(tmp_path):
+    ours = imported(read_file(logic(tmp_path, None, solutions=[solution(1, CustomKernelName="Custom_1")])))
+    assert ours.solution(1, ours.kinds[0]).solution.tile_m == 32
+    assert "hand-written" in ours.logic.notes[0]
+
+
 def test_a_bad_row_leaves_the_library_alone(tmp_path):
     import_logic([logic(tmp_path, TABLE)], library := tmp_path / "library.json")
     before = library.read_bytes()

@@ -36,7 +36,7 @@ def fixed_fields(asked: Asked, target: Target | None = None, kind: ProblemType |
 def subsumed_names(asked: Asked) -> list[str]:
     """The scheduling hints among `asked`, which set no field. Whoever shows the solution should list them."""
     names = asked if isinstance(asked, Mapping) else {}
-    moved = (*LOAD_NAMES, "GlobalReadVectorWidth") if names.get("TDMInst") else ()
+    moved = (*LOAD_NAMES, "GlobalReadVectorWidth", "StaggerU") if names.get("TDMInst") else ()
     return [name for name in names if name in moved or (name in NAMES and NAMES[name].status == "subsumed")]
 
 

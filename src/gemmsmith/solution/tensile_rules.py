@@ -31,6 +31,7 @@ def idle_names(asked: Asked, kind: ProblemType | None) -> Iterator[str]:
     """Those that set a field directly, and belong to a feature that is off."""
     moved = OPERAND_SETS[asked.get("TDMInst", 0)].upper()
     yield from (name for name in LOAD_NAMES if name[-1] in moved)
+    yield from ("StaggerU",) if moved else ()
     yield from (stem + side for stem in _ABOUT_SHARED_MEMORY for side in "AB" if asked.get(f"DirectToVgpr{side}"))
     if asked.get("StreamKForceDPOnly"):
         yield "StreamK"
@@ -124,8 +125,8 @@ def _mover(asked: Asked, target: Target | None) -> Settings:
     if moved or "TDMInst" not in asked:
         if asked.get("TDMSplit"):
             yield "TDMSplit", "engine_split", True
-        if asked.get("TDMIterateMode", -1) > 0:
-            yield "TDMIterateMode", "engine_iterate", OPERAND_SETS[asked["TDMIterateMode"]]
+        if iterated := max(asked.get("TDMIterateMode", 0), 0) & asked.get("TDMInst", 3):
+            yield "TDMIterateMode", "engine_iterate", OPERAND_SETS[iterated]
     if "ClusterDim" in asked:
         yield from (("ClusterDim", f"cluster_{axis}", n) for axis, n in zip("mn", asked["ClusterDim"], strict=True))
 
@@ -210,7 +211,7 @@ def _stores(asked: Asked) -> Settings:
 
 
 def _stagger(asked: Asked) -> Settings:
-    if asked.get("StaggerU", asked.get("stagger")) not in (0, 1):
+    if asked.get("StaggerU", asked.get("stagger")) not in (0, 1) and not asked.get("TDMInst"):
         for name, field in (("StaggerUStride", "stagger_stride"), ("StaggerUMapping", "stagger_mapping")):
             if asked.get(name, -1) >= 0:
                 yield name, field, asked[name]

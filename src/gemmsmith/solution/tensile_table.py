@@ -152,7 +152,11 @@ _OPERANDS = (
         "problem's. HostPreSwizzle is refused",
     ),
     *_built("MXLoadInst", one_of("Auto", "BufferLoad", "GlobalLoad", "TDM"), "Has to be the route of the operands"),
-    *_built("TDMInst", between(0, 3), "`loop=copy_engine` and `engine_operands`: 1 A, 2 B, 3 both"),
+    *_built(
+        "TDMInst",
+        between(0, 3),
+        "`loop=copy_engine` and `engine_operands`: 1 A, 2 B, 3 both. StaggerU and their load widths are subsumed",
+    ),
     *_built("TDMSplit", FLAG, "`engine_split`, if TDMInst is on"),
     *_built("TDMIterateMode", between(-1, 3), "`engine_iterate`, if TDMInst is on: 1 A, 2 B, 3 both"),
     *_built("ClusterDim", numbers(2), "`cluster_m` and `cluster_n`"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile.document import Map, shown
+from gemmsmith.formats.tensile.indices import Indices
 from gemmsmith.problem import ProblemType
 from gemmsmith.solution import Solution, geometry
 from gemmsmith.solution.names import checked_value, translated
@@ -26,6 +27,7 @@ _SWITCHES = (
     ("WorkGroupMappingXCC", "chiplets", 1),
     ("TDMInst", "loop", 0),
 )
+_IN_ELEMENTS = ("tile_k", "load_width_a", "load_width_b", "local_read_width", "pad_a", "pad_b")
 _TILE_NAMES = {"tile_m", "tile_n", "MacroTile0", "MacroTile1", "MIBlock"}
 
 
@@ -115,11 +117,11 @@ def checked_parameters(entry: Map) -> Parameters:
 
 
 def completed(
-    parameters: Mapping[str, Any], kind: ProblemType, target: Target, *, is_crossed: bool = False
+    parameters: Mapping[str, Any], kind: ProblemType, target: Target, indices: Indices | None = None
 ) -> Solution:
     """With Tensile's defaults for the rest. It may still be one that `geometry` refuses.
 
-    In a crossed problem type, dimension 0 is N.
+    The problem type's `indices` may make dimension 0 our N, or each element a pack of several.
     """
     at_rest = {name: value for name, ours, value in _SWITCHES if name not in parameters and ours not in parameters}
     if parameters.get("GlobalSplitU") == -1:  # Left to the run, and a kernel is built for one choice.
@@ -127,8 +129,10 @@ def completed(
     fields = translated({**parameters, **at_rest}, target, kind)
     if missing := [axis for axis in "mn" if f"tile_{axis}" not in fields]:
         raise Unsupported(f"nothing gives the tile's {missing[0].upper()}; add ThreadTile, or a MatrixInstruction of 9")
-    if is_crossed:
+    if indices and indices.is_crossed:
         fields = _crossed(fields)
+    if indices and indices.pack > 1:
+        fields |= {name: fields[name] * indices.pack for name in _IN_ELEMENTS if fields.get(name)}
     engine = target.copy_engine if fields.get("loop") == "copy_engine" else ""
     defaults = dict[str, Any](_TENSILE_DEFAULTS[engine])
     if kind.sparse == "b" and fields.get("instruction"):

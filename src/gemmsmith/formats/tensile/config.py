@@ -56,7 +56,7 @@ class Search:
         """Its own problem type may refine `kind`. Raises `Unsupported` with the reason if it cannot be built."""
         parameters = self.space[index]
         kind = kind_with(parameters, self.type, kind)
-        return geometry(kind, completed(parameters, kind, target, is_crossed=self.type.indices.is_crossed), target)
+        return geometry(kind, completed(parameters, kind, target, self.type.indices), target)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,7 @@ _PLAIN = {
     "S": dtypes.F32, "D": dtypes.F64, "C": dtypes.C64, "Z": dtypes.C128, "H": dtypes.F16, "I": dtypes.I32,
     "B": dtypes.BF16, "I8": dtypes.I8, "X": dtypes.TF32, "F8N": dtypes.E4M3FNUZ, "B8N": dtypes.E5M2FNUZ,
     "F8O": dtypes.E4M3, "B8O": dtypes.E5M2, "F6": dtypes.E2M3, "B6": dtypes.E3M2, "F4": dtypes.E2M1,
-    "E8": dtypes.E8M0,
+    "E8": dtypes.E8M0, "4xi8": dtypes.I8,
 }  # fmt: skip
 K_MULTIPLES = {"F4": 2, "F6": 4, "B6": 4}  # Values that fill whole bytes.
 _NARROW = ("F8", "B8", "F6", "B6", "F4")
@@ -38,7 +38,6 @@ _PAIRS = {
     if a != b
 }
 _WITHOUT_KERNELS = {
-    "4xi8": "4xi8 packs four values of K into one element, which no kernel reads; use I8",
     "I64": "there are no kernels for 64-bit integers",
     "E5M3": "no kernel reads E5M3",
 }

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gemmsmith.formats.tensile.document import Map, shown
 from gemmsmith.problem.contraction import Contraction, Padding
 
-LETTERS = "ijklmnopqrstuvwxyz"
+MAX_INDICES = 18
+LETTERS = "ijklmnopqrstuvwxyza"  # Tensile's, and one for a pack.
 
 
 class ZeroPad(NamedTuple):
@@ -29,6 +30,7 @@ class Indices:
     mirrored_a: tuple[int, ...] = ()
     mirrored_b: tuple[int, ...] = ()
     pads: tuple[ZeroPad, ...] = ()  # Of A.
+    pack: int = 1  # Values of K in each element of A and B.
 
     @property
     def count(self) -> int:
@@ -63,6 +65,10 @@ class Indices:
         kept = tuple(index for index in (self.b if side == "a" else self.a) if index not in batch)
         return replace(self, b=kept) if side == "a" else replace(self, a=kept)
 
+    def unpacked(self) -> "Indices":
+        """With one more summed index, the fastest of both operands, for the values of a pack."""
+        return replace(self, a=(self.count, *self.a), b=(self.count, *self.b), pack=1) if self.pack > 1 else self
+
     def contraction(self) -> Contraction:
         a, b, d = (letters(self.of(name))[::-1] for name in "abd")
         padded = tuple(Padding("a", letters((pad.free, pad.summed))) for pad in self.pads)
@@ -91,8 +97,8 @@ def _as_listed(entry: Map) -> Indices:
     lists, outputs = [], entry.integer("NumIndicesC", 2)
     for key, default in (("IndexAssignmentsA", [0, 2]), ("IndexAssignmentsB", [1, 2])):
         items = entry.listed(key) or default
-        if not all(type(i) is int and 0 <= i < len(LETTERS) for i in items) or len(set(items)) < len(items):
-            raise entry.error(f"{key} must list distinct index numbers below {len(LETTERS)}", key)
+        if not all(type(i) is int and 0 <= i < MAX_INDICES for i in items) or len(set(items)) < len(items):
+            raise entry.error(f"{key} must list distinct index numbers below {MAX_INDICES}", key)
         lists.append(tuple(items))
     first, second = map(set, lists)
     used = first | second

@@ -11,6 +11,7 @@ from typing import Any
 
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile.data_types import dtype_of
+from gemmsmith.formats.tensile.indices import Indices
 from gemmsmith.formats.tensile.problem_type import OUR_ACTIVATION, TensileType
 from gemmsmith.problem import Activation, Epilogue, ProblemType, Tensor
 from gemmsmith.problem.block_scales import BlockScales
@@ -30,12 +31,12 @@ def kinds_of(
         raise Unsupported(theirs.refusal)
     choices = product(bias_types or theirs.bias_types, sides or (0, 1), theirs.gate_types)
     try:
-        found = [_kind(theirs, target, _epilogue(theirs, target, *choice)) for choice in choices]
-        if not theirs.indices.is_product:
-            found = [contraction_type(kind, theirs.indices.contraction()) for kind in found]
+        found = [_kind(theirs, target, _epilogue(theirs, target, *choice)).for_any_size() for choice in choices]
+        if not theirs.indices.is_product or theirs.indices.pack > 1:
+            found = [_contracted(kind, theirs.indices) for kind in found]
     except InvalidInput as error:
         raise Unsupported(str(error)) from error
-    return list(dict.fromkeys(kind.for_any_size() for kind in found))
+    return list(dict.fromkeys(found))
 
 
 def kind_with(parameters: Mapping[str, Any], theirs: TensileType, kind: ProblemType) -> ProblemType:
@@ -45,7 +46,7 @@ def kind_with(parameters: Mapping[str, Any], theirs: TensileType, kind: ProblemT
         if (mode := parameters.get("PackBatchDims")) and theirs.indices.along("batch"):
             if kind.batching != "strided":
                 raise Unsupported(f"PackBatchDims={mode} needs a strided batch; use 0")
-            kind = contraction_type(kind, theirs.indices.folded("ab"[mode - 1]).contraction())
+            kind = _contracted(kind, theirs.indices.folded("ab"[mode - 1]))
         for side, free, bit in (("a", "m", 1), ("b", "n", 2)):
             is_moved = order == "Auto" and parameters.get("TDMInst", 0) & bit
             if (scales := kind.scales(side)) and (order == "InMemorySwizzle" or (is_moved and scales.is_mx)):
@@ -54,6 +55,12 @@ def kind_with(parameters: Mapping[str, Any], theirs: TensileType, kind: ProblemT
     except InvalidInput as error:
         raise Unsupported(str(error)) from error
     return kind
+
+
+def _contracted(kind: ProblemType, indices: Indices) -> ProblemType:
+    kind = contraction_type(kind, indices.unpacked().contraction())
+    packed = {side: replace(kind.tensors[side], align=indices.pack, whole=indices.pack) for side in "ab"}
+    return kind.with_tensors(packed) if indices.pack > 1 else kind
 
 
 def _kind(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemType:
@@ -67,7 +74,7 @@ def _kind(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemTyp
         epilogue=epilogue,
         batching=_batching(options, theirs.indices.outputs),
         accumulate=F16 if compute == "H" else None,
-        compute=F32 if compute == "S" and types["DataType"] == "I8" else None,
+        compute=F32 if compute == "S" and types["DataType"] in ("I8", "4xi8") else None,
     )
     if dtype_of(compute, target) not in (kind.compute_type, kind.acc_type):
         raise Unsupported(f"a sum in {kind.acc_type} cannot have ComputeDataType {compute}")

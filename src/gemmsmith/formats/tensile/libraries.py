@@ -67,7 +67,7 @@ class Imported:
             found = mirrored_solution(found) if self.is_transposed else found
         else:
             kind = kind_with(parameters, theirs, kind)
-            found = completed(parameters, kind, self.target, is_crossed=theirs.indices.is_crossed)
+            found = completed(parameters, kind, self.target, theirs.indices)
         own = self.logic.solutions[index].section(OUR_KEY)
         with own.at():
             own.only("field of a solution", field_types(Solution))

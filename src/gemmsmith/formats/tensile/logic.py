@@ -24,6 +24,7 @@ OUR_KEY = "Gemmsmith"  # What an exported file holds that Tensile has no name fo
 
 _LITE_TYPES = ("Equality", "GridBased", "Range", "FreeSize", "Prediction")
 _DISTANCES = ("Euclidean", "Manhattan", "Ratio", "JSD", "Random")
+_HAND_WRITTEN = ("CustomKernelName", "ReplacementKernel")
 _COLUMNS = {2: "m", 3: "n", 0: "batch", 1: "k"}
 # What Tensile works out from the parameters, and works out again when it loads the file.
 _DERIVED = re.compile(
@@ -34,7 +35,7 @@ _DERIVED = re.compile(
     r"LocalSplitUReuseLDS|StoreSwapAddr|UseDotInstruction|Ideals|Fp16Alt.*|" + OUR_KEY
 )
 
-_CHOSEN = ("CustomKernelName", "DirectToVgprSparseMetadata", "LdsPadMetadata", "LdsPadMXSA", "LdsPadMXSB")  # Even so.
+_CHOSEN = ("DirectToVgprSparseMetadata", "LdsPadMetadata", "LdsPadMXSA", "LdsPadMXSB")  # Even so.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +102,15 @@ def read_logic(path: Path, document: Any) -> Logic:
         solutions=solutions,
         table=[] if kind.refusal else list(_rows(library, library_type, kind, solutions, place)),
         parameter_names=frozenset(names),
-        notes=(f"unknown names in solutions, taken to be derived and not applied: {', '.join(unknown_names)}",)
-        * bool(unknown_names),
+        notes=tuple(_notes(solutions.values(), unknown_names)),
     )
+
+
+def _notes(solutions: Collection[Map], unknown_names: list[str]) -> Iterator[str]:
+    if unknown_names:
+        yield f"unknown names in solutions, taken to be derived and not applied: {', '.join(unknown_names)}"
+    if any(entry.get(key) for entry in solutions for key in _HAND_WRITTEN):
+        yield "for a solution that names a hand-written kernel, ours is generated from its parameters"
 
 
 def _from_list(path: Path, items: Any) -> Map:
@@ -163,7 +170,9 @@ def _parameter_names(solutions: Collection[Map]) -> tuple[set[str], list[str]]:
             if len(strangers) < 200:
                 strangers += _strangers(entry, NAMES, [key for key in new if not _DERIVED.fullmatch(str(key))])
     names = {name for name in seen if name in NAMES and (name in _CHOSEN or not _DERIVED.fullmatch(name))}
-    return names, sorted(str(key) if str(key).isidentifier() else shown(key) for key in strangers[:200])
+    return names.difference(_HAND_WRITTEN), sorted(
+        str(key) if str(key).isidentifier() else shown(key) for key in strangers[:200]
+    )
 
 
 def _rows(

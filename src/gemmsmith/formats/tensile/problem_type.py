@@ -154,7 +154,7 @@ def read_type(entry: Map, dialect: Dialect) -> TensileType:
         bias_types=type_list(entry, "BiasDataTypeList", dialect) or tuple(dict.fromkeys(wide)) or ("S",),
         gate_types=type_list(entry, "GateResidualDataTypeList", dialect) or (types["DestDataType"],),
         activation=activation,
-        indices=indices,
+        indices=replace(indices, pack=4) if types["DataType"] == "4xi8" else indices,
         convolution=convolution,
         blocks=dict(_blocks(entry)),
         constant_strides=dict(_constant_strides(entry, indices)),

@@ -100,7 +100,16 @@ class IndexedSize(Size):
 
 
 def for_kind(size: Size, indices: Indices, kind: ProblemType) -> Size:
-    """A matrix product is a contraction too, once a solution folds its batch into a tile."""
-    if isinstance(size, IndexedSize) or not kind.contraction or not indices.is_product:
+    """A matrix product is a contraction too, if its elements are packs or a solution folds its batch into a tile."""
+    if kind.contraction and indices.is_product and not isinstance(size, IndexedSize):
+        extents = (size.m, size.n, size.batch, size.k) if indices.count == 4 else (size.m, size.n, size.k)
+        size = IndexedSize.made(indices, extents, dict(size.strides))
+    if not isinstance(size, IndexedSize) or (pack := indices.pack) == 1:
         return size
-    return IndexedSize.made(indices, (size.m, size.n, size.batch, size.k), dict(size.strides))
+    given = ((*key.split("."), stride) for key, stride in size.strides)
+    strides = dict(
+        (f"{name}.{int(at) + 1}", stride * pack) if name in ("a", "b") else (f"{name}.{at}", stride)
+        for name, at, stride in given
+    )
+    pads = [(start * pack, end * pack) for start, end in size.pads]
+    return IndexedSize.made(indices.unpacked(), (*size.extents, pack), strides, pads)
