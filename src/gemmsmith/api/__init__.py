@@ -1,7 +1,7 @@
 """The Python interface.
 
-The first call of a kind goes `libraries` (read the arrays), `lowering` (state the problem), `routine`
-(select, compile and bind). Later ones find that routine by the key that `keys` builds, and launch it.
+The first call of a kind goes `operands` (take wrappers apart), `libraries` (read the arrays), `lowering` (state
+the problem), `routine` (select, compile and bind). Later ones find that routine by the key that `keys` builds.
 """
 
 from gemmsmith.api.functions import grouped_matmul, matmul, use_library

@@ -44,7 +44,7 @@ def converted(array: Any, dtype: Any) -> Any:
 
 def pieces(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
     """Slices of every axis but the last, which together cover an array of this shape."""
-    steps, size = [], shape[-1]
+    steps, size = list[int](), shape[-1]
     for length in reversed(shape[:-1]):
         multiple = 1 if steps else PIECE_ROWS
         steps.append(max(1, PIECE_ELEMENTS // max(size * multiple, 1)) * multiple)

@@ -7,7 +7,7 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import Problem
 from gemmsmith.runtime import Device, open_device
-from gemmsmith.solution.tiling import instructions_for
+from gemmsmith.solution.instructions import instructions_for
 
 EMULATED_WORK = 2**29  # Multiply-adds of 16-bit values by matrix instructions: about five seconds on one core.
 # How many times as long a multiply-add takes, by the way of emulating and whether there is a matrix instruction.

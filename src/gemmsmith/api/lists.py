@@ -107,7 +107,8 @@ def _prepared(routines: tuple[Routine, ...], alike: bool) -> Prepared:
             raise InvalidInput(f"product {index} differs from product 0 in a type, device or library; use two calls")
     tensors = {role: _weakest(role, members) for role in problems[0].type.tensors}
     kind = replace(problems[0].type.with_tensors(tensors), batching="list")
-    problem = Problem(kind, **{axis: max(each.sizes[axis] for each in problems) for axis in "mnk"}, batch=len(members))
+    m, n, k = (max(each.sizes[axis] for each in problems) for axis in "mnk")
+    problem = Problem(kind, m, n, k, len(members))
     return prepare(problem, first.device, None, first.fixed, [(each.m, each.n) for each in problems])
 
 

@@ -102,14 +102,16 @@ def lower(arguments: Arguments) -> Lowered:
     kind = replace(kind, conjugate_a=kind.conjugate_a ^ a.is_conjugate, conjugate_b=kind.conjugate_b ^ b.is_conjugate)
     if kind.batch_invariant:
         kind = kind.with_tensors(_for_any_rows(tensors, by_role))
-    problem = Problem(kind.within_groups(), **sizes)
+    problem = Problem(kind.within_groups(), split.m, shapes.n, shapes.k, split.count)
     return Lowered(problem=problem, batches=split, spans=spans, library=library_of("a", arguments["a"]))
 
 
 def _logical_shape(side: str, spans: Mapping[str, Span]) -> tuple[int, ...]:
     shape, dtype = list(spans[side].shape), spans[side].dtype
-    if dtype.is_sub_byte or f"{side}.metadata" in spans:
-        shape[K_AXIS[side]] = shape[K_AXIS[side]] * 8 // dtype.bits if dtype.is_sub_byte else shape[K_AXIS[side]] * 2
+    if dtype.is_sub_byte:
+        shape[K_AXIS[side]] = shape[K_AXIS[side]] * 8 // dtype.bits
+    if f"{side}.metadata" in spans:
+        shape[K_AXIS[side]] *= 2
     return tuple(shape)
 
 

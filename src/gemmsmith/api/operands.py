@@ -14,12 +14,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gemmsmith.api.libraries import NUMPY, library_of
+from gemmsmith.api.libraries import library_of
 from gemmsmith.api.options import Arguments
+from gemmsmith.api.spans import HOST
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.problem.block_scales import SCALINGS
-from gemmsmith.problem.dtypes import E8M0
+from gemmsmith.problem.dtypes import E8M0, Array
 from gemmsmith.problem.encoding import GROUP, METADATA_DEPTH, positions_in
 from gemmsmith.problem.operand_types import QUANTIZED, OperandType
 
@@ -44,6 +45,7 @@ class Encoded:
         turned = copy.copy(self)
         arrays = {name: array.swapaxes(-1, -2) for name in self._arrays if (array := getattr(self, name)) is not None}
         vars(turned).update(arrays, axis=-3 - self.axis, shape=_turned(self.shape))
+        vars(turned).pop("_parts", None)
         return turned
 
     @property
@@ -62,9 +64,12 @@ class Encoded:
 
         return matmul(other, self)
 
-    def _parts(self, side: str) -> Arguments:
-        values, beside = self._arrays
-        return {side: getattr(self, values), f"{side}.{beside}": getattr(self, beside)}
+    @cached_property
+    def _parts(self) -> Arguments:
+        """As the arguments of a call. The axis says which operand it can be."""
+        side, (values, *others) = "a" if self.axis == K_AXIS["a"] else "b", self._arrays
+        others += ["format"] * isinstance(self, Quantized)
+        return {side: getattr(self, values), **{f"{side}.{name}": getattr(self, name) for name in others}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +117,6 @@ class Quantized(Encoded):
         wanted = (*self.shape[:-2], *map(ceil_div, self.shape[-2:], block))
         _check_shape("scales", self.scales, wanted, f"{self.format} of shape {self.shape}, in blocks of {block},")
 
-    def _parts(self, side: str) -> Arguments:
-        return {**super()._parts(side), f"{side}.format": self.format}
-
 
 @dataclass(frozen=True, eq=False)
 class Sparse(Encoded):
@@ -133,15 +135,15 @@ class Sparse(Encoded):
 
     def __post_init__(self) -> None:
         axis, shape = k_axis("values", self.values, self.axis), list(self.values.shape)
-        library_of("metadata", self.metadata)
+        library = library_of("metadata", self.metadata)
         _check_type("metadata", self.metadata, ["uint8"])
         shape[axis] *= 2
         check_depth(shape[axis], METADATA_DEPTH, "a sparse operand")
         vars(self).update(axis=axis, shape=tuple(shape))
         shape[axis] //= METADATA_DEPTH
         _check_shape("metadata", self.metadata, tuple(shape), f"a sparse operand of shape {self.shape}")
-        if library_of("metadata", self.metadata) is NUMPY or getattr(self.metadata, "is_cpu", False):
-            _check_metadata(np.asarray(self.metadata))
+        if (span := library.span("metadata", self.metadata)).place == HOST:
+            _check_metadata(span.at(span.address))
 
 
 def quantized_type(name: object) -> OperandType:
@@ -193,7 +195,7 @@ def _check_shape(name: str, array: Any, wanted: tuple[int, ...], owner: str) -> 
         raise InvalidInput(f"{name} has shape {shape}, but {owner} needs {wanted}; {remedy}")
 
 
-def _check_metadata(metadata: Any) -> None:
+def _check_metadata(metadata: Array) -> None:
     places = positions_in(np.arange(256, dtype=np.uint8)[:, None])
     is_bad = (places[:, 0::2] >= places[:, 1::2]).any(1)[metadata]
     if is_bad.any():
@@ -215,7 +217,7 @@ def parts_of(a: Any, b: Any) -> Arguments:
                     f"{side} of shape {operand.shape} is encoded along axis {operand.axis}, but its K is axis "
                     f"{K_AXIS[side]}; pass its transpose (.T or .mT), or encode it with axis={K_AXIS[side]}"
                 )
-            parts |= operand._parts(side)
+            parts |= operand._parts
     return parts
 
 

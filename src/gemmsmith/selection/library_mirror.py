@@ -37,8 +37,9 @@ def can_mirror(kind: ProblemType) -> bool:
 
 def mirrored_problem(problem: Problem) -> Problem:
     kind = problem.type
-    steps = _exchanged(kind.epilogue) | {"bias_source": _other_name(kind.epilogue.bias_source)}
-    own = _exchanged(kind) | {"sparse": _other_name(kind.sparse), "epilogue": Epilogue(**steps)}
+    steps, own = _exchanged(kind.epilogue), _exchanged(kind)
+    steps["bias_source"] = _other_name(kind.epilogue.bias_source)
+    own |= {"sparse": _other_name(kind.sparse), "epilogue": Epilogue(**steps)}
     return replace(problem, type=ProblemType(**own), m=problem.n, n=problem.m)
 
 
