@@ -74,7 +74,8 @@ def test_scaled_and_sparse_kernels_are_explained(capsys, flags, instruction):
 def test_sums_are_scaled_without_waiting_for_their_multiplies(capsys):
     flags = "--target gfx942 --dtype e4m3fnuz_1x128 --set MatrixInstruction=16,16,32,1,1,4,4,2,2 --set DepthU=128"
     counts = explained(capsys, flags)["main_loop"]["counts"]
-    assert counts["vector"] >= 64 and counts.get("nops", 0) <= 1
+    assert counts["vector"] >= 64
+    assert counts.get("nops", 0) <= 1
 
 
 def test_targets_says_which_instructions_take_scales_and_metadata(capsys):

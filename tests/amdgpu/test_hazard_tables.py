@@ -155,11 +155,14 @@ def test_the_chips_that_wait_for_results_are_llvms(name):
 def wmma(row, first=0, a_at=96):
     """LLVM's operands are its source modifiers, the registers, and then fields that differ from opcode to opcode."""
     (a, b), result = factors(row), register("v", first, 8)
-    a, codes = register("v", a_at, a.size), [FORMATS.index(dtype.name) for dtype in (row.a_type, row.b_type) if dtype.name in FORMATS]
+    a, codes = (
+        register("v", a_at, a.size),
+        [FORMATS.index(dtype.name) for dtype in (row.a_type, row.b_type) if dtype.name in FORMATS],
+    )
     name, modified = row.mnemonic.upper(), "" if codes else "8, "
     if "F8F6F4" in name:
         name += f"_f{row.a_type.bits}_f{row.b_type.bits}"
-        rest = (result, *[V[90], V[91]] * row.is_scaled)
+        rest = (result, *[register("v", 88, size // 4) for size in row.extra_bytes])
         fields = f"8, {'{}, ' * len(rest)}{codes[0]}, {codes[1]}" + ", 0" * (8 if row.is_scaled else 2)
     elif row.is_sparse:
         rest = (result, register("v", 90, row.extra_bytes[0] // 4))

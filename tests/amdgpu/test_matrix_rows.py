@@ -42,7 +42,7 @@ def operands(row, lanes, starts, rng):
         kept, a = a, np.zeros((row.m, row.k))
         a[np.arange(row.m)[:, None], np.arange(row.k // 2) // 2 * 4 + places] = kept
     if row.is_scaled:
-        powers = [rng.integers(-2, 3, (row.m, row.k // 32)).repeat(32, axis=1) for _ in "ab"]
+        powers = [rng.integers(-2, 3, (row.m, row.k // row.scale_depth)).repeat(row.scale_depth, axis=1) for _ in "ab"]
         for start, power, layout, axes in zip(starts, powers, (row.a_scales, row.b_scales), ("mk", "nk"), strict=True):
             parts[start] = dealt((127 + power).astype(np.uint8), layout, axes, 8, lanes)
         a, b = a * 2.0 ** powers[0], b * 2.0 ** powers[1]
@@ -73,7 +73,9 @@ def test_the_emulator_and_the_interpreter_give_the_product(name, group):
     target, rng = target_named(name), np.random.default_rng(0)
     rows = [row for row in getattr(target, group) if row.blocks == 1 and row.a_type.bits < 64]
     starts = [(EXTRAS[0] + index % 4, EXTRAS[1] + index // 4 % 4) for index in range(len(rows))]
-    data, products = zip(*(operands(row, target.lanes, at, rng) for row, at in zip(rows, starts, strict=True)), strict=True)
+    data, products = zip(
+        *(operands(row, target.lanes, at, rng) for row, at in zip(rows, starts, strict=True)), strict=True
+    )
     with ir.building("rows", target, target.lanes) as builder:
         for index, row in enumerate(rows):
             multiply_once(row, index * target.lanes * LANE_BYTES, starts[index])

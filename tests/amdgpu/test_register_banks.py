@@ -42,4 +42,5 @@ def test_scales_stay_in_the_first_bank():
     kernel = compiled(dense_problem(100, 90, 300, E2M1, scaling="mx"), tile_m=96, tile_n=96, tile_k=128)
     multiplies = [line for line in kernel.source.splitlines() if "v_wmma_scale" in line]
     assert kernel.registers > 256
-    assert multiplies and not any(high_registers("".join(line.split(",")[4:])) for line in multiplies)
+    assert multiplies
+    assert not any(high_registers("".join(line.split(",")[4:])) for line in multiplies)

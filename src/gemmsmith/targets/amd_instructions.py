@@ -5,7 +5,7 @@ and those of rocjitsu, AMD's own emulator, and later cycles are LLVM 22's. In ea
 type comes first, and single blocks before several.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -32,7 +32,7 @@ from gemmsmith.targets.target import MatrixInstruction
 Rows = tuple[MatrixInstruction, ...]
 Types = tuple[DType, DType]
 FP8_NAMES = {E4M3FNUZ: "fp8", E5M2FNUZ: "bf8", E4M3: "fp8", E5M2: "bf8"}
-SCALE_DEPTH = 32
+MX_DEPTH = 32
 _FNUZ, _OCP = (E4M3FNUZ, E5M2FNUZ), (E4M3, E5M2)
 _FORMATS = {E4M3: "FP8", E5M2: "BF8", E2M3: "FP6", E3M2: "BF6", E2M1: "FP4"}  # In the order of their codes.
 _FORMAT_PAIRS = tuple((a, b) for a in _FORMATS for b in _FORMATS)
@@ -90,7 +90,7 @@ def _row(
 
 def _longest_run(dtype: DType) -> int:
     """The neighbours along K that one lane holds: 16 bytes of them, or a whole block of the types below 8 bits."""
-    return 128 // dtype.bits if dtype.bits >= 8 else SCALE_DEPTH
+    return 128 // dtype.bits if dtype.bits >= 8 else MX_DEPTH
 
 
 def _fp8_pairs(types: Types) -> list[tuple[Types, str]]:
@@ -101,13 +101,13 @@ def _narrow_pairs(fp8: Types, integer: str) -> list[tuple[Types, str]]:
     return [((F16, F16), "_f16"), ((BF16, BF16), "_bf16"), ((I8, I8), integer), *_fp8_pairs(fp8)]
 
 
-def _scaled(rows: Iterable[MatrixInstruction], scales: Mapping[int, Layout]) -> Rows:
+def _scaled(rows: Rows, name: str, depth: int, scales: Mapping[int, Layout]) -> Rows:
     """`scales` has A's layout for each size."""
     return tuple(
         replace(
             row,
-            mnemonic=row.mnemonic.replace("_f32", "_scale_f32"),
-            scale_depth=SCALE_DEPTH,
+            mnemonic=row.mnemonic.replace("_f32", f"_{name}_f32"),
+            scale_depth=depth,
             a_scales=scales[row.m],
             b_scales=_as_b(scales[row.m]),
         )
@@ -187,9 +187,8 @@ CDNA4_MFMA = (
     *_doubles("_f64", 64),
 )
 CDNA4_SPARSE = (*_smfmac(_OCP, 1024), *_smfmac(_OCP, 512))
-CDNA4_SCALED = _scaled(
-    _CDNA4_FORMATS, {size: Layout(thread=(Digit("m", size), Digit("k", 64 // size, SCALE_DEPTH))) for size in (16, 32)}
-)
+_SCALE_IN_EACH_LANE = {size: Layout(thread=(Digit("m", size), Digit("k", 64 // size, MX_DEPTH))) for size in (16, 32)}
+CDNA4_SCALED = _scaled(_CDNA4_FORMATS, "scale", MX_DEPTH, _SCALE_IN_EACH_LANE)
 
 
 # WMMA: 32 lanes, and always 16 x 16.
@@ -223,6 +222,12 @@ def _wmma_formats() -> Iterator[MatrixInstruction]:
         yield replace(_cdna5_wmma("_f8f6f4", 128, types, cycles), modifiers=modifiers)
 
 
+def _scaled_wmma(name: str, depth: int) -> Rows:
+    """A lane of the first half has all the scales of its row. Those of the second half are not read."""
+    scales = Layout(register=(Digit("k", 128 // depth, depth),), thread=(Digit("m", 16), Digit("", 2)))
+    return _scaled(_CDNA5_FORMATS, name, depth, {16: scales})
+
+
 _WMMA_PAIRS = _narrow_pairs(_OCP, "_iu8")
 _IN_BOTH_HALVES = Layout(register=(Digit("k", 16),), thread=(Digit("m", 16), Digit("", 2)))
 _CDNA5_FORMATS = tuple(_wmma_formats())
@@ -245,9 +250,7 @@ CDNA5_SPARSE = tuple(
     _swmmac(suffix, 1024 // a.bits, (a, b), _longest_run(a), index_run=256 // a.bits, cycles=16 if a is I8 else 8)
     for (a, b), suffix in _WMMA_PAIRS
 )
-CDNA5_SCALED = _scaled(
-    _CDNA5_FORMATS, {16: Layout(register=(Digit("k", 4, SCALE_DEPTH),), thread=(Digit("m", 16), Digit("", 2)))}
-)
+CDNA5_SCALED = (*_scaled_wmma("scale", MX_DEPTH), *_scaled_wmma("scale16", 16))
 
 
 # Each lane for itself.

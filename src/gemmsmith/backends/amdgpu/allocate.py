@@ -11,19 +11,18 @@ matrix instructions placed last. All else then shares a bank, and few instructio
 from dataclasses import replace
 
 from gemmsmith.backends.amdgpu.lives import Life, find_lives
-from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, Inst, Program, Ref, Reg, Unit
+from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, FILE_NAMES, Inst, Program, Ref, Reg, Unit
 from gemmsmith.backends.amdgpu.occupancy import register_budget
 from gemmsmith.backends.amdgpu.spill import spill_scalars
 from gemmsmith.errors import Unsupported
 
-_FILE_NAMES = {"s": "scalar", "v": "vector", "a": "accumulator"}
 SPILL_MARGINS = (10, 24, 48)  # Left free for values on their way to and from lanes, and for gaps between tuples.
 
 
 class OutOfRegisters(Unsupported):
     def __init__(self, file: str = "v", limit: int = 0) -> None:
         super().__init__(
-            f"the kernel needs more than the {max(limit, 0)} {_FILE_NAMES[file]} registers that it can have; "
+            f"the kernel needs more than the {max(limit, 0)} {FILE_NAMES[file]} registers that it can have; "
             "use a smaller tile, a shorter tile_k, wider loads or less prefetch"
         )
 

@@ -14,6 +14,7 @@ from gemmsmith.ir import Kernel
 from gemmsmith.targets import AmdTarget, MatrixInstruction
 
 File = Literal["s", "v", "a"]
+FILE_NAMES = {"v": "vector", "a": "accumulator", "s": "scalar"}
 BANK_REGISTERS = 256  # The vector registers that an instruction's field can name.
 _FIRST_BIT = {"s": 0, "v": 128, "a": 128 + BANK_REGISTERS}  # A target with several banks has no accumulator registers.
 SCALAR_BITS = (1 << _FIRST_BIT["v"]) - 1
@@ -116,6 +117,7 @@ class Inst:
     size: int = 0  # The bytes that each lane moves to or from memory; for a tensor load, the whole wave.
     multiply: MatrixInstruction | None = None  # Also set on a main loop's plain multiply-adds.
     counts: dict[str, int] | None = None  # For a wait: how many operations of each kind may stay in flight.
+    note: str = ""  # For whoever reads the text.
     reads: int = 0  # The `bits` of its operands, after allocation.
     writes: int = 0
 

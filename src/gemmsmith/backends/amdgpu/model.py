@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from gemmsmith.backends.amdgpu import lower
-from gemmsmith.backends.amdgpu.machine import COUNTED_AS, MARKERS, VECTOR_ALU, Inst, Program, Unit
+from gemmsmith.backends.amdgpu.machine import COUNTED_AS, FILE_NAMES, MARKERS, VECTOR_ALU, Inst, Program, Unit
 from gemmsmith.backends.amdgpu.occupancy import group_limits, waves_per_group
 from gemmsmith.backends.amdgpu.timing import LDS_LATENCY, MEMORY_BYTES_PER_CYCLE, MEMORY_LATENCY, issue_cycles
 from gemmsmith.ir import Kernel
@@ -72,7 +72,7 @@ def model_kernel(
     demands = [_demands(inst, program, conflicts) for inst in loop]
     issued = sum(issue_cycles(inst, target) for inst in program.code) - sum(issue_cycles(i, target) for i in loop)
     return KernelModel(
-        registers={"vector": program.used["v"], "accumulator": program.used["a"], "scalar": program.used["s"]},
+        registers={name: program.used[file] for file, name in FILE_NAMES.items()},
         limits=group_limits(program),
         counts=dict(Counter(map(_category, loop)).most_common()),
         longest_run=max(runs, default=0),

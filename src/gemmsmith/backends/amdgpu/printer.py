@@ -5,7 +5,7 @@ The assembler silently truncates offsets, counts and registers that do not fit, 
 
 import json
 
-from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, Inst, Program, Ref, Source, Unit
+from gemmsmith.backends.amdgpu.machine import BANK_REGISTERS, FILE_NAMES, Inst, Program, Ref, Source, Unit
 from gemmsmith.backends.amdgpu.occupancy import register_budget
 from gemmsmith.backends.amdgpu.select_memory import MAX_LDS_OFFSET
 from gemmsmith.errors import Error, Unsupported
@@ -64,7 +64,7 @@ def print_instruction(inst: Inst, program: Program, known: dict[Source, str] | N
         [known.get(source) or _operand(source, inst, program, known) for source in inst.defs + inst.uses]
     )
     words = [dialect.names.get(inst.op, inst.op), operands]
-    if inst.counts is None and inst.offset is None and not inst.modifiers:
+    if inst.counts is None and inst.offset is None and not inst.modifiers and not inst.note:
         return f"    {words[0]} {operands}".rstrip()
     for name, count in (inst.counts or {}).items():
         counter = next(counter for counter in dialect.counters.values() if counter.name == name)
@@ -75,7 +75,7 @@ def print_instruction(inst: Inst, program: Program, known: dict[Source, str] | N
         largest = dialect.max_buffer_offset if is_buffer else dialect.max_global_offset
         _checked("offset", inst.offset, MAX_LDS_OFFSET if inst.unit is Unit.LDS else largest, inst.op)
         words += ["offen" * is_buffer, f"offset:{inst.offset}" * (inst.offset != 0)]
-    return "    " + " ".join(filter(None, (*words, inst.modifiers)))
+    return "    " + " ".join(filter(None, (*words, inst.modifiers, inst.note and f" // {_one_line(inst.note)}")))
 
 
 def _one_line(comment: str) -> str:
@@ -157,10 +157,16 @@ def _metadata(program: Program) -> dict[str, object]:
     return {"amdhsa.version": [1, 2], "amdhsa.target": _triple(program), "amdhsa.kernels": [kernel]}
 
 
+def _resources(program: Program) -> str:
+    signature = program.kernel.signature
+    registers = ", ".join(f"{program.used[file]} {name}" for file, name in FILE_NAMES.items() if program.used[file])
+    return f"uses: {signature.threads} threads; {signature.shared_bytes} bytes of LDS; registers: {registers or 'none'}"
+
+
 def print_assembly(program: Program) -> str:
     name, known = program.kernel.signature.name, dict[Source, str]()
     lines = [
-        *(f"// {_one_line(line)}" for line in program.kernel.header),
+        *(f"// {_one_line(line)}" for line in (*program.kernel.header, _resources(program))),
         f'.amdgcn_target "{_triple(program)}"',
         f".amdhsa_code_object_version {program.target.dialect.code_object_version}",
         ".text",

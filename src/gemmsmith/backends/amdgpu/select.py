@@ -23,6 +23,7 @@ _PER_LANE = (Unit.VALU, Unit.LDS, Unit.LOAD, Unit.STORE)
 
 def select_instructions(kernel: Kernel, target: AmdTarget) -> Program:
     e = Emitter(kernel, target)
+    e.emit("read the arguments, and find this thread's work", Unit.COMMENT)
     _select_block(e, kernel.body, "")
     e.emit("s_endpgm", Unit.BRANCH)
     return Program(kernel, target, _with_arguments_in_batches(_without_unread_masks(e.code), e.arguments), e.loops)

@@ -33,7 +33,7 @@ def _param(e: Emitter, op: Op) -> None:
     value = op.results[0]
     offset = next(param.offset for param in e.kernel.signature.params if param.name == op.attrs["param"])
     if offset // 4 + value.type.words > preloaded_words(e.kernel, e.target):
-        _scalar_load(e, value, e.arguments, offset)
+        _scalar_load(e, value, e.arguments, offset).note = op.attrs["param"]
     else:
         first = e.arguments.size + offset // 4
         e.places[value] = e.preloaded.setdefault(first, new("s", value.type.words, fixed=first))
@@ -44,9 +44,9 @@ def _load_uniform(e: Emitter, op: Op) -> None:
     _scalar_load(e, op.results[0], e.in_scalar(e.source(op.args[0])), 0)
 
 
-def _scalar_load(e: Emitter, value: Value, address: Source, offset: int) -> None:
+def _scalar_load(e: Emitter, value: Value, address: Source, offset: int) -> Inst:
     e.places[value] = result = new("s", value.type.words)
-    e.emit(f"s_load_{_LOADS[4 * result.size]}", Unit.SCALAR_LOAD, (result,), (address, offset))
+    return e.emit(f"s_load_{_LOADS[4 * result.size]}", Unit.SCALAR_LOAD, (result,), (address, offset))
 
 
 @selects("window")
