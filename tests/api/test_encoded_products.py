@@ -147,6 +147,16 @@ def test_a_call_states_the_problem_that_the_command_line_does(first, second):
     assert lower(parts_of(operand(first, 37, 512), operand(second, 136, 512).T)).problem == flags.problem()
 
 
+@pytest.mark.parametrize(("first", "second"), [("e4m3_1x128", "e4m3_128x128"), ("sparse", "dense")])
+def test_batch_invariant_rows_keep_their_solution(where, first, second):
+    w, solutions = operand(second, 24, 128).T, set()
+    for x in (operand(first, rows, 128) for rows in (1, 37)):
+        plan = gemmsmith.plan(x, w, batch_invariant=True, **where)
+        assert_array_equal(plan(x, w), plain(x) @ plain(w))
+        solutions.add((plan.solution, lower(parts_of(x, w) | {"batch_invariant": True}).problem.type))
+    assert len(solutions) == 1
+
+
 def test_the_operator_multiplies_too():
     x, w = small(4, 32), operand("sparse", 8, 32)
     assert_array_equal(x @ w.T, plain(x) @ plain(w).T)

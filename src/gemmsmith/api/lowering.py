@@ -127,7 +127,9 @@ def _for_any_rows(tensors: Mapping[str, Tensor], spans: Mapping[str, Span]) -> d
     """Without the alignment that comes and goes with M or with the first row, since it would sway selection."""
     loose = {}
     for role, tensor in tensors.items():
-        if "m" in tensor.axes:
+        if "m" in tensor.axes and role in PARTS.values():  # With one row or block, even their order is lost.
+            loose[role] = replace(tensor, axes="km", align=tensor.dtype.bytes, whole=tensor.dtype.bytes, strided=True)
+        elif "m" in tensor.axes:
             whole = tensor.dtype.bytes if tensor.fastest == "m" else tensor.whole
             steps = (step for step in spans[role].strides if step != tensor.dtype.bytes)  # Even that of a single row.
             loose[role] = replace(tensor, whole=whole, align=math.gcd(whole, tensor.align, *steps))
