@@ -9,7 +9,7 @@ import pytest
 
 from gemmsmith.cli import main
 from gemmsmith.cli.options import ProblemFlags
-from gemmsmith.errors import InvalidInput
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.runtime import open_device, prepare
 from gemmsmith.runtime.emulated import aligned_bytes
 from gemmsmith.runtime.header import launcher_header
@@ -140,3 +140,10 @@ def test_a_name_that_is_no_identifier_is_refused():
 @pytest.mark.gpu
 def test_selftest_passes_on_the_gpu():
     assert main(["selftest", "--device", "cuda"]) == 0
+
+
+def test_a_cluster_is_never_launched_through_hip_as_separate_work_groups():
+    flags = replace(PLAIN, m=256, n=256, k=256, target="gfx1250", settings=["loop=copy_engine", "cluster_m=2"])
+    prepared = prepare(flags.problem(), open_device("gfx1250", "emulator"), fixed=flags.fixed())
+    with pytest.raises(Unsupported, match="clusters of work-groups"):
+        launcher_header(prepared, "product")

@@ -15,7 +15,7 @@ from gemmsmith.ir import Param
 from gemmsmith.kernels import Launch, Ref, TensorMap
 from gemmsmith.kernels.launches import COUNTERS, WORKSPACE, WORKSPACE_ALIGN
 from gemmsmith.runtime import header_templates as templates
-from gemmsmith.runtime.hip.executable import check_grid
+from gemmsmith.runtime.hip.executable import check_launch
 from gemmsmith.runtime.host import sample_scalars, scalar_arguments
 from gemmsmith.runtime.prepared import Prepared
 
@@ -30,6 +30,8 @@ def launcher_header(prepared: Prepared, name: str, scalars: Mapping[str, complex
         raise InvalidInput(f"{name!r} cannot name C functions; use letters, digits and underscores")
     if prepared.problem.type.batching == "list":
         raise Unsupported("a list of products has no C launcher; generate one for each product, or use groups")
+    if prepared.problem.type.contraction:
+        raise Unsupported("a tensor contraction has no C launcher; launch it as NAME.json describes")
     return _Header(prepared, name, {**sample_scalars(), **(scalars or {})}).text()
 
 
@@ -145,7 +147,7 @@ class _Header:
                 pointers.append(f"&p{slot}")
                 copies.append(f"memcpy(block + {param.offset}, &p{slot}, {param.size});")
         if self.dialect is templates.HIP:
-            check_grid(step.groups, signature.threads)
+            check_launch(step.groups, signature)
         cluster = templates.CLUSTER.substitute(cluster=signature.cluster) if signature.cluster > 1 else ""
         yield self.dialect.launch.substitute(
             index=list(self.kernels).index(step.role),

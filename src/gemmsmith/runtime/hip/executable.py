@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gemmsmith.backends import CompiledKernel
 from gemmsmith.errors import Unsupported
+from gemmsmith.ir import Signature
 from gemmsmith.kernels import Launch, Launches, Ref
 from gemmsmith.kernels.launches import COUNTERS, WORKSPACE
 from gemmsmith.runtime.device import PARAM_FORMATS, Addresses, Scalars
@@ -16,15 +17,17 @@ if TYPE_CHECKING:
     from gemmsmith.runtime.hip.device import HipDevice
 
 
-def check_grid(groups: int, threads: int) -> None:
-    if groups * threads >= 2**32:
-        raise Unsupported(f"HIP launches fewer than 2**32 threads, not {groups * threads}; split the batch")
+def check_launch(groups: int, signature: Signature) -> None:
+    if (threads := groups * signature.threads) >= 2**32:
+        raise Unsupported(f"HIP launches fewer than 2**32 threads, not {threads}; split the batch")
+    if signature.cluster > 1:  # That takes a launch attribute, which HIP 7.1 does not have.
+        raise Unsupported("clusters of work-groups are not launched through HIP; use cluster_m=1 and cluster_n=1")
 
 
 class _Step:
     def __init__(self, function: int, kernel: CompiledKernel, launch: Launch) -> None:
         signature = kernel.signature
-        check_grid(launch.groups, signature.threads)
+        check_launch(launch.groups, signature)
         self.launch, self.block = launch, ctypes.create_string_buffer(signature.param_bytes)
         self.size = ctypes.c_size_t(signature.param_bytes)
         self.extra = (ctypes.c_void_p * 5)(
