@@ -26,6 +26,7 @@ from gemmsmith.targets import Target, target_named
 FORMAT = "gemmsmith-launch"
 VERSION = 1
 MAX_FILE_BYTES = 64 * 2**20
+MAX_ARGUMENT_BYTES = 2**16
 
 
 def write_bundle(
@@ -109,7 +110,16 @@ def read_bundle(source: Path) -> Bundle:
         if source != path and source.suffix not in suffixes(target_named(record["target"]))[:1]:
             raise InvalidInput(f"{source.name} is not a kernel's source")
         return _bundle(record, path, source)
-    except (Error, ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error) as error:
+    except (
+        Error,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+        struct.error,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InvalidInput(f"cannot use {path}: {cause}; write it again with `gemmsmith generate`") from error
 
@@ -133,6 +143,8 @@ def _bundle(record: dict[str, Any], path: Path, asked: Path) -> Bundle:
     elif asked not in (path, *files.values()):
         raise InvalidInput(f"it does not list {asked.name}, and there is no {asked.stem}.json")
     signatures = {role: from_record(Signature, facts["signature"]) for role, facts in record["kernels"].items()}
+    if any(signature.param_bytes > MAX_ARGUMENT_BYTES for signature in signatures.values()):
+        raise InvalidInput(f"a kernel's arguments take over {MAX_ARGUMENT_BYTES} bytes")
     steps = tuple(
         Launch(step["kernel"], _count(step["groups"]), {n: _argument(v) for n, v in step["arguments"].items()})
         for step in record["launches"]

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"GSmT")
 VERSION = 1
+_DAMAGE = sqlite3.Error, UnicodeDecodeError  # SQLite quotes damaged text in its messages.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS contests (
@@ -87,7 +88,7 @@ class TrialStore:
             raise InvalidInput(f"the trial store {self._path} has the newer format {version}; upgrade gemmsmith")
         try:
             self._database.executescript(_SCHEMA)
-        except sqlite3.Error as error:
+        except _DAMAGE as error:
             raise self._unusable(error) from error
 
     def _unusable(self, error: Exception) -> ToolError:
@@ -97,7 +98,7 @@ class TrialStore:
         try:
             with self._lock:
                 return self._database.execute(statement, values).fetchall()
-        except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite quotes damaged text in its message.
+        except _DAMAGE as error:
             raise self._unusable(error) from error
 
     def _read(self, kind: type[T], text: Any) -> T:
