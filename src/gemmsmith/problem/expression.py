@@ -228,5 +228,5 @@ def unflatten(nodes: Sequence[Node], x: Expr) -> Expr:
         if built[-1].op in CONDITIONS or len(built) > MAX_NODES:
             raise ValueError(built[-1].op)
         return built[-1]
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
         raise InvalidInput(f"the stored activation is damaged at step {len(built)}") from error

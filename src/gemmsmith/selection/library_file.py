@@ -83,7 +83,7 @@ def _read_group(group: dict[str, Any]) -> Iterator[Entry]:
         times = {key: record[key] for key in _TIMES if key in record}
         if any(type(size) is not int for size in sizes):
             raise InvalidInput(f"the sizes {sizes!r:.80} are not whole numbers")
-        if any(type(time) not in (int, float) or not 0 < time < math.inf for time in times.values()):
+        if any(type(time) not in (int, float) or not 0 < time < 1e300 for time in times.values()):
             raise InvalidInput(f"a time for the sizes {sizes} is not a positive number")
         if (text := repr(record.get("solution"))) not in solutions:  # A large library repeats a few solutions.
             solutions[text] = from_record(Solution, record.get("solution"))
