@@ -49,6 +49,21 @@ def test_copies_for_the_next_tile_start_before_the_epilogue(device):
     assert kernel.mistakes() == []
 
 
+@on("sm_80", gpu=())
+def test_a_load_past_the_alignment_is_cut_into_accesses(device):
+    kernel = built(device, sizes=(40, 24, 202), load_width_a=8, load_width_b=8)
+    assert kernel.g.load_pattern("a").width == 8
+    assert kernel.sizes("load") | kernel.sizes("copy_to_shared") == {4}
+    assert kernel.mistakes() == []
+
+
+def test_a_direct_load_past_the_run_of_a_lane_is_cut_into_accesses(device):
+    fixed = {"direct_to_registers_a": True, "load_width_a": 4, "vector_width_m": 1}
+    kernel = built(device, F32, problem={"layout": "ccc"}, **fixed)
+    assert kernel.g.access_width("a") == 1
+    assert kernel.mistakes() == []
+
+
 def test_a_copy_in_lane_order_refuses_padding_inside_its_run(device):
     with pytest.raises(Unsupported, match="direct_to_shared_a fills 256 bytes"):
         built(device, **COPIED, pad_a=8, pad_interval_a=128)

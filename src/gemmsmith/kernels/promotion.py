@@ -21,14 +21,10 @@ from gemmsmith.solution import CooperativeGeometry
 _NAN_CODE, _BF16_NAN = 0xFF, 0x7FC0
 
 
-def _is_halved(g: CooperativeGeometry, name: str) -> bool:
-    return len(g.scales) == 2 and g.scales[name].tensor.dtype is E8M0
-
-
 def decoded_scale(g: CooperativeGeometry, name: str, stored: Bytes) -> Bytes:
     """The word that waits in shared memory: the scale in f32, or its two halves in bf16."""
     dtype = g.scales[name].tensor.dtype
-    if not _is_halved(g, name):
+    if not g.is_halved(name):
         return Bytes(ir.extract(ir.unpack(stored.value, stored.offset // dtype.bytes, dtype), 0), 0)
     code = ir.extract(stored.value, stored.offset // 4) >> stored.offset % 4 * 8 & 0xFF
     smaller, larger = (code + E8M0.exponent_bias + up >> 1 << BF16.mantissa_bits for up in (0, 1))
@@ -43,7 +39,7 @@ class Promotion:
 
     def _factors(self, name: str, register: int) -> list[Value]:
         value, offset = self.elements[name][register]
-        if not _is_halved(self.g, name):
+        if not self.g.is_halved(name):
             return [ir.extract(value, offset // 4, F32)]
         halves = (0, 1) if name == "a_scales" else (1, 0)  # A's smaller half meets B's larger one.
         return [ir.unpack(value, offset // 2 + half, BF16) for half in halves]

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from gemmsmith.problem.dtypes import E8M0
 from gemmsmith.solution import CooperativeGeometry
 
 # Vector instructions for each element, counted in gfx942's main loops.
@@ -40,7 +39,6 @@ def decoding_cycles(g: CooperativeGeometry) -> float:
         operations += elements * _EXPANDING * _sharers(g, g.carried[side]) * (g.expands and side == g.kind.sparse)
     if g.promotes:
         varying = sum(not g.has_one_row(name) for name in g.scales)
-        is_halved = len(g.scales) == 2 and any(scales.tensor.dtype is E8M0 for scales in g.scales.values())
-        each = max(1, varying) * (2 if is_halved else 1)
+        each = max(1, varying) * (2 if any(map(g.is_halved, g.scales)) else 1)
         operations += solution.tile_m * solution.tile_n * solution.tile_k / g.step_k * each
     return operations / (16 if g.target.lanes == 64 else 32)  # A wave of 64 takes four cycles.

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from gemmsmith.problem import BlockScales, DType
-from gemmsmith.problem.dtypes import F32
+from gemmsmith.problem.dtypes import E8M0, F32
 from gemmsmith.solution.tiling import AXIS_OF, Tiling
 from gemmsmith.solution.units import HALF, WHOLE, density, rescaled
 from gemmsmith.targets import Layout
@@ -55,6 +55,10 @@ class CarriedTensors(Tiling):
     @property
     def promotes(self) -> bool:
         return bool(self.scales) and not self.instruction.is_scaled
+
+    def is_halved(self, name: str) -> bool:
+        """Whether these scales are applied to the sums in two halves, to keep products of scales in range."""
+        return len(self.scales) == 2 and name in self.scales and self.scales[name].tensor.dtype is E8M0
 
     @property
     def expands(self) -> bool:

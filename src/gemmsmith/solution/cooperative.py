@@ -67,11 +67,11 @@ class CooperativeGeometry(Steps):
     def access_width(self, side: str) -> int:
         """A load of 6 elements is three accesses of 2, and one of 32 bytes is two of 16.
 
-        A load straight to registers is also cut where the lane's run of neighbours ends.
+        A load is also cut to the tensor's alignment and, straight to registers, to the lane's run of neighbours.
         """
         tensor = self.kind.tensors[side]
         run = self.read_layout(side).run(tensor.fastest) if self.skips_shared(side) else 0
-        return math.gcd(self.load_width(side), MAX_ACCESS_BYTES // tensor.dtype.bytes, run)
+        return math.gcd(self.load_width(side), self.widest_load(side), run)
 
     @remembered
     def load_pattern(self, side: str) -> LoadPattern:
@@ -196,10 +196,12 @@ class CooperativeGeometry(Steps):
                 total += 0 if self.is_copied(side) else staged
             if contraction := self.kind.contraction:  # Each row's place in each padding, and the digits of a depth.
                 total += 6 + rows * sum(padding.side == side for padding in contraction.padded)
+            held = min(1 + self.steps_ahead, self.steps)  # Steps that are in registers at once.
             if side in self.shared_sides and side not in AXIS_OF:
-                total += len(set(self.read_layout(side).offsets(axis))) * (2 + self.promotes)
+                is_halved = self.promotes and self.is_halved(side)
+                total += len(set(self.read_layout(side).offsets(axis))) * (held + is_halved)
             elif side in self.shared_sides:
                 fragment = ceil_div(self.read_layout(side).registers * self.shared_type(side).bytes, 4)
                 doubled = self.pairs_parts and self._is_first(side)
-                total += fragment * (min(1 + self.steps_ahead, self.steps) + doubled)
+                total += fragment * (held + doubled)
         return total

@@ -41,15 +41,7 @@ def _step_faults(g: CooperativeGeometry) -> Faults:
 
 
 def _load_faults(g: CooperativeGeometry, side: str) -> Faults:
-    solution, tensor, width = g.solution, g.kind.tensors[side], g.solution.of("load_width", side)
-    if g.access_width(side) > g.widest_load(side):
-        yield (
-            f"load_width_{side}={width} needs a contiguous {side.upper()} that is aligned to it; "
-            f"use {g.widest_load(side)}, or pack_{side}=True"
-            if g.densities[side] == 1
-            else f"load_width_{side}={width} needs rows of {side.upper()} that are aligned to it; use 0"
-        )
-    if tensor.far and solution.buffer_load:
+    if g.kind.tensors[side].far and g.solution.buffer_load:
         yield f"the strides of {side.upper()} are negative or too long for 32-bit offsets; use buffer_load=False"
 
 
@@ -92,7 +84,7 @@ def _copy_faults(g: CooperativeGeometry, side: str) -> Faults:
     if size not in target.direct_to_shared_bytes:
         yield (
             f"{name} moves {' or '.join(map(str, target.direct_to_shared_bytes))} bytes a lane on {target.name}, "
-            f"but load_width_{side}={g.load_width(side)} makes {size}; change that, or drop {name}"
+            f"but load_width_{side} and the alignment of {side.upper()} allow {size}; change one, or drop {name}"
         )
     if g.interleave(side) > 1 or (g.transposes(side) and (g.access_width(side) > 1 or g.copies_in_lane_order)):
         yield f"{name} cannot reorder these vectors; drop k_major_{side} and k_interleave"
