@@ -14,11 +14,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from correctness.devices import device_named
-from mover.draws import drawn
+from mover.draws import failures
 
 from gemmsmith.errors import Unsupported
-
-CASES = 2  # Of each kernel, differing in sizes, strides and scalars.
 
 
 def main() -> int:
@@ -31,8 +29,7 @@ def main() -> int:
     while right + wrong < options.kernels:
         seed = next(seeds)
         try:
-            family = drawn(seed, device_named("gfx1250"))
-            found = [line for _ in range(CASES) for line in family.failures(integers=True)]
+            found = failures(seed, device_named("gfx1250"))
         except Unsupported as refusal:
             refusals[re.sub(r"\b\d+\b", "N", str(refusal))] += 1
             continue

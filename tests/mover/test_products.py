@@ -1,13 +1,14 @@
 """The Tensor Data Mover gives the exact product for every layout, type, batching and division of K."""
 
 import mmap
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from correctness.cases import SPLITS
 from correctness.devices import device_named
-from mover.draws import drawn
+from mover.draws import failures
 from mover.moves import moved
 
 from gemmsmith.errors import Unsupported
@@ -93,11 +94,9 @@ def test_asked_for_by_name_it_packs_only_what_it_cannot_read():
 def test_a_random_solution_is_refused_or_right():
     """A quick sample of what benchmarks/sweep_mover.py runs at length."""
     built = 0
-    for seed in range(6):
-        try:
-            family = drawn(seed, device_named("gfx1250"))
-        except Unsupported:
-            continue
-        assert family.failures(integers=True, small=True) == [], family
-        built += 1
-    assert built >= 3
+    for seed in range(20):
+        with suppress(Unsupported):
+            assert failures(seed, device_named("gfx1250"), small=True) == [], seed
+            if (built := built + 1) == 3:
+                break
+    assert built == 3
