@@ -23,6 +23,7 @@ class Window:
     steps: dict[str, int]
     start: int
     length: int
+    meets_array: bool
 
 
 class Indexing:
@@ -109,7 +110,9 @@ class Indexing:
             ends = [step * (self.sizes[index] - 1) for index, step in axis.steps.items()]
             low, high = (axis.start + sum(bound(end, 0) for end in ends) for bound in (min, max))
             if axis.is_sum and (low < 0 or high >= length):
-                found.append(Window("a" if side == "a" else "b", axis.steps, axis.start, length))
+                found.append(
+                    Window("a" if side == "a" else "b", axis.steps, axis.start, length, high >= 0 and low < length)
+                )
         return found
 
 

@@ -90,6 +90,7 @@ class _Arrays:
             steps[side], starts[side] = indexing.operand_steps(side, spans[side])
         found = (window for side in "ab" for window in indexing.windows(side, spans[side]))
         windows = {f"window {number}": window for number, window in enumerate(found)}
+        starts |= {window.side: 0 for window in windows.values() if not window.meets_array}  # Any address will do.
         steps |= {name: window.steps for name, window in windows.items()}
         kept, summed = list[Axis](), list[Axis]()
         for index, size in indexing.sizes.items():
