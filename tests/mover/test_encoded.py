@@ -65,6 +65,13 @@ def test_threads_load_the_scales_of_their_operand_and_those_that_serve_several_c
     assert exact(problem, tile_k=64).moved == ("a", "b")
 
 
+def test_values_that_must_be_widened_are_left_to_the_threads():
+    problem = dense_problem(37, 40, 300, BF16, dtype_b=E2M1, multiply_b=BF16, out_dtype=F32)
+    with pytest.raises(Unsupported, match="cannot convert B from e2m1 to bf16; use engine_operands=a or"):
+        exact(problem)
+    assert exact(problem, engine_operands="a", tile_k=64).moved == ("a",)
+
+
 def test_a_pad_of_scales_that_cannot_be_encoded_is_refused():
     with pytest.raises(Unsupported, match="pad_scales_b=3 is 3 bytes"):
         exact(dense_problem(32, 32, 256, E4M3, scaling="mx"), pad_scales_b=3)

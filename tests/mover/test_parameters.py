@@ -29,6 +29,13 @@ def test_extents_cover_the_edges_and_the_end_of_k_with_no_second_loop():
     assert {each.extent1 for each in of_a[1]} == {0}
 
 
+def test_whole_tiles_leave_the_extents_and_extra_descriptors_out_of_the_loop():
+    whole = tuple((axis, "multiple", 64) for axis in "mnk")
+    product = moved(sizes=(64, 64, 192), requires=whole, engine_iterate="a", pad_a=8, pad_interval_a=256)
+    assert (product.in_loop["move_tile"], product.in_loop["min"]) == (2, 0)
+    assert product.mistakes() == []
+
+
 @pytest.mark.parametrize(("side", "route"), [("a", {}), ("b", {"direct_to_registers_a": True})])
 def test_one_operand_is_moved_while_threads_load_the_other(side, route):
     product = moved(engine_operands=side, tile_n=64, **route)
@@ -97,6 +104,7 @@ def test_iterate_mode_leaves_zeros_past_the_end_of_k(waves):
     pads = {"pad_a": 8, "pad_interval_a": 0, "pad_b": 8, "pad_interval_b": 256}
     product = moved(sizes=(40, 24, 203), problem={"layout": "crr"}, engine_iterate="ab", **pads, **waves)
     assert {each.tile1 for each in issued(product) if each.iterate} == {1, 4}
+    assert product.mistakes(m=1, k=1) == []
 
 
 @pytest.mark.parametrize(("rows", "columns", "masks"), [(2, 1, [0, 0b11]), (3, 2, [0b010010, 0b000111])])

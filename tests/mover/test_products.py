@@ -10,7 +10,9 @@ from correctness.cases import SPLITS
 from correctness.devices import device_named
 from mover.draws import failures
 from mover.moves import moved
+from numpy.testing import assert_array_equal
 
+import gemmsmith
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem, dense_problem
 from gemmsmith.problem.dtypes import BF16, C128, E4M3, F16, F32, F64, I8
@@ -42,6 +44,15 @@ def test_k_is_divided(split):
 def test_batches_and_groups(batching):
     problem = {"batch": 3, "batching": batching, "layout": "crr"}
     assert moved(problem=problem, split_k=2, split_contiguous=False).mistakes() == []
+
+
+def test_a_list_of_products():
+    chance, sizes = np.random.default_rng(0), ((33, 5, 70), (1, 40, 1), (8, 8, 130))
+    a = [chance.integers(-3, 4, (m, k)).astype(np.float16) for m, _, k in sizes]
+    b = [chance.integers(-3, 4, (k, n)).astype(np.float16) for _, n, k in sizes]
+    solution = {"loop": "copy_engine", "tile_m": 32, "tile_n": 32, "tile_k": 64}
+    for x, y, d in zip(a, b, gemmsmith.matmul_list(a, b, target="gfx1250", solution=solution), strict=True):
+        assert_array_equal(d, x @ y)
 
 
 def test_a_persistent_cluster_loads_the_next_tile_ahead_even_past_the_edge():
@@ -89,6 +100,15 @@ def test_asked_for_by_name_it_packs_only_what_it_cannot_read():
     assert (best.pack_a, best.pack_b) == (True, False)
     with pytest.raises(Unsupported, match="only positive strides"):
         ranked(with_a(backwards=True, far=True), GFX1250, fixed={"loop": "copy_engine", "pack_a": False})
+
+
+def test_tensiles_names_reach_it():
+    names = {"TDMInst": 3, "TDMSplit": True, "TDMIterateMode": 2, "ClusterDim": [1, 2], "MacroTile0": 32, "DepthU": 64}
+    a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float16) for shape in ((37, 90), (90, 21)))
+    plan = gemmsmith.plan(a, b, target="gfx1250", solution=names)
+    assert_array_equal(plan(a, b), a @ b)
+    found = plan.solution
+    assert (found.loop, found.engine_split, found.engine_iterate, found.cluster_n) == ("copy_engine", True, "b", 2)
 
 
 def test_a_random_solution_is_refused_or_right():

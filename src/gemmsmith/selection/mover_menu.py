@@ -58,7 +58,7 @@ def _packings(kind: ProblemType, target: Target, fields: Fields) -> list[Fields]
     with suppress(Unsupported):
         g = MoverGeometry(kind, Solution(**fields), target)
         sides = [side for side in g.solution.engine_operands if g.kind.tensors[side].backwards or g.converts(side)]
-        if sides:
+        if sides and all(map(g.can_pack, sides)):
             return [{f"pack_{side}": True for side in each} for each in (sides, "ab")]
     return [{}]
 

@@ -10,7 +10,7 @@ from gemmsmith.solution.contraction_checks import contraction_faults
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.cooperative_checks import cooperative_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
-from gemmsmith.solution.mover import MoverGeometry
+from gemmsmith.solution.mover import UNPACKABLE_BATCHINGS, MoverGeometry
 from gemmsmith.solution.mover_checks import mover_faults
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.requirements import requirement_faults
@@ -98,7 +98,7 @@ def _tensor_faults(g: Tiling) -> Faults:
         rounds_twice = stored_as(factor) not in (g.declared.tensors[side].dtype, stored_as(g.shared_type(side)))
         if rounds_twice and (solution.pack_a or solution.pack_b) and not solution.of("pack", side):
             yield f"{side.upper()} is rounded to {factor} and then widened, so pack it too; use pack_{side}=True"
-    if (solution.pack_a or solution.pack_b) and g.declared.batching in ("pointers", "ragged_k", "list"):
+    if (solution.pack_a or solution.pack_b) and g.declared.batching in UNPACKABLE_BATCHINGS:
         yield f"operands cannot be packed with {g.declared.batching} batching; use pack_a=False and pack_b=False"
 
 

@@ -15,9 +15,11 @@ from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.shared_tile import SharedTile
 from gemmsmith.solution.tiling import AXIS_OF
+from gemmsmith.solution.units import density
 from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.mover import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES, UNIT_BYTES
 
+UNPACKABLE_BATCHINGS = ("pointers", "ragged_k", "list")
 _WHOLE_BLOCKS = 1 << 20  # A size that no block of scales, metadata or packed bits cuts short.
 
 
@@ -75,6 +77,9 @@ class MoverGeometry(CooperativeGeometry):
     def converts(self, side: str) -> bool:
         factor = self.kind.factor_types["ab".index(side)]
         return not self.kind.tensors[side].dtype is stored_as(factor) is stored_as(self.shared_type(side))
+
+    def can_pack(self, side: str) -> bool:
+        return density(self.declared, side) == 1 and self.declared.batching not in UNPACKABLE_BATCHINGS
 
     def stored_per_element(self, name: str, axis: str) -> Fraction:
         return Fraction(self.kind.stored_sizes(name, {axis: _WHOLE_BLOCKS})[axis], _WHOLE_BLOCKS)

@@ -40,7 +40,7 @@ def _option_faults(g: MoverGeometry) -> Faults:
 
 def _operand_faults(g: MoverGeometry, side: str) -> Faults:
     solution, tensor, other = g.solution, g.kind.tensors[side], "ab".replace(side, "")
-    remedy = f"use pack_{side}=True, engine_operands={other} or loop=cooperative"
+    remedy = f"use {f'pack_{side}=True, ' * g.can_pack(side)}engine_operands={other} or loop=cooperative"
     for parameter in _ABOUT_THREADS:
         if value := solution.of(parameter, side):
             yield f"{parameter}_{side}={value} is for loads by threads; drop it, or use engine_operands={other}"
