@@ -240,6 +240,8 @@ class _Choices:
             block, is_last_resort = min(self._block, line), area <= 1024 or bool(fixed.keys() & {"tile_m", "tile_n"})
             deep = [max(depth, block) for depth in depths]
             depths = [*deep, max(block // 2, min(block, 64)), *(depths if is_last_resort else ())]
+        if kind.contraction and kind.contraction.interleave > 1:  # A shorter chunk would cut B's vectors short.
+            depths = [max(depth, min(kind.contraction.interleave * kind.b.whole_elements, line)) for depth in depths]
         wide_read = max(fixed.get("local_read_width", 0), fixed.get("k_interleave", 1))
         step = math.lcm(shape[2] if shape else 1, kind.k_multiple) * fixed.get("local_split", 1)
         loads = math.lcm(*(self._load_multiple(side, "k") for side in "ab"))

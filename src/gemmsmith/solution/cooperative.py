@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import product
 
 from gemmsmith.arithmetic import ceil_div
+from gemmsmith.solution.gathering import gathered_layout, widest_gather
 from gemmsmith.solution.load_layout import LoadPattern
 from gemmsmith.solution.shared_tile import SharedAccess, SharedTile
 from gemmsmith.solution.steps import Steps, remembered
@@ -44,7 +45,7 @@ class CooperativeGeometry(Steps):
         if side not in AXIS_OF and tensor.fastest != "k":  # Scales and metadata never overhang an edge.
             scales = self.scales.get(side)
             return 1 if scales and scales.rows * scales.interleave > 1 else math.gcd(widest, tensor.whole_elements)
-        return math.gcd(widest, tensor.whole_elements) if self.kind.contraction else widest
+        return math.gcd(widest, widest_gather(self.kind, side, self.stage_k)) if self.kind.contraction else widest
 
     @remembered
     def load_width(self, side: str) -> int:
@@ -92,7 +93,9 @@ class CooperativeGeometry(Steps):
 
     def load_layout(self, side: str) -> Layout:
         """What is loaded together: one stage, or one step of an operand that skips shared memory."""
-        return self.read_layout(side) if self.skips_shared(side) else self.load_pattern(side).layout
+        if self.skips_shared(side):
+            return self.read_layout(side)
+        return gathered_layout(self.kind, side, self.load_pattern(side).layout, self.load_width(side))
 
     def write_layout(self, side: str) -> Layout:
         """What was loaded, in the units that shared memory holds."""
