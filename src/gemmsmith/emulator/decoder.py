@@ -34,6 +34,7 @@ TYPES: dict[str, Any] = {
     **{"b32": U32, "u32": U32, "i32": I32, "f32": F32},
     **{"b64": U64, "u64": U64, "i64": I64, "f64": F64},
 }
+_MOST_OPERANDS = 6
 _FLOATS = (F16, BF16, F32, F64)
 _FIELDS = {**{f"BYTE_{i}": (8 * i, 8) for i in range(4)}, "WORD_0": (0, 16), "WORD_1": (16, 16), "DWORD": (0, 32)}
 
@@ -62,6 +63,8 @@ def _flushed(values: Array) -> Array:
 
 class Decoder:
     def __init__(self, inst: Instruction, opcode: str, chip: Chip, lanes: int, flushes: bool) -> None:
+        if len(inst.operands) > _MOST_OPERANDS:
+            raise Fault("bad operand", f"no instruction has {len(inst.operands)} operands")
         self.opcode, self.chip, self.lanes, self.line = opcode, chip, lanes, inst.line
         self.operands, self.modifiers = inst.operands, inst.modifiers
         self.step = Step(inst.line, inst.opcode, Unit.SALU if opcode.startswith("s_") else Unit.VALU)
@@ -102,9 +105,13 @@ class Decoder:
             raise Fault("unsupported", f"{name} must be one of {', '.join(values)}, not {text!r}")
         return values[text]
 
-    def switches(self, name: str, default: int = 0) -> list[int]:
+    def switches(self, name: str, default: int = 0, largest: int = 1) -> list[int]:
         """A modifier such as op_sel:[0,1], padded."""
-        return [*map(int, re.findall(r"\d", self.text(name))), *[default] * 4]
+        if name not in self.modifiers:
+            return [default] * _MOST_OPERANDS
+        if not re.fullmatch(rf"\[\s*[0-{largest}](\s*,\s*[0-{largest}]){{0,3}}\s*\]", text := self.text(name)):
+            raise Fault("bad operand", f"{name} must list up to four numbers from 0 to {largest}, not {text!r}")
+        return [*map(int, re.findall(r"\d", text)), *[default] * _MOST_OPERANDS]
 
     def fitted(self, name: str, value: int, low: int, high: int) -> int:
         if not low <= value <= high:

@@ -25,6 +25,7 @@ _MEMORY = (Unit.MEMORY, Unit.LDS)
 _GENERAL_SCALARS = (1 << TTMP) - 1  # With VCC.
 _EVEN_SCALARS = _GENERAL_SCALARS // 3
 _TRANSCENDENTAL_WINDOW = 6
+_ASYNC_ARRIVAL = "ds_atomic_async_barrier_arrive_b64"
 
 
 def _mfma_distances(chip: Chip, m: Multiply) -> tuple[int, int, int, int, int]:
@@ -198,6 +199,9 @@ class Pipeline:
         follows_nop = self._last and self._last.opcode == "s_nop"
         if "frees registers" in step.traits and self._chip.generation < 12.5 and not follows_nop:
             raise Fault("hazard", "MSG_DEALLOC_VGPRS needs an s_nop just before it")
+        last = self._last
+        if last and _ASYNC_ARRIVAL in (last.opcode, step.opcode) and "vm_vsrc" not in last.traits | step.traits:
+            raise Fault("hazard", f"{_ASYNC_ARRIVAL} needs s_wait_alu depctr_vm_vsrc(0) just before and after it")
         self._now += step.unit in _VECTOR
         if self._chip.transcendental_hazard and self._recent:
             if step.unit in _MEMORY or "va_vdst" in step.traits:

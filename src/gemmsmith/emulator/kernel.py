@@ -14,6 +14,7 @@ from gemmsmith.emulator.registers import ACCUMULATORS, BANK, BANKED, SCALARS, VC
 from gemmsmith.emulator.steps import Step
 
 _THREAD_ID_REGISTERS = 3
+_USER_REGISTERS = 32
 _REQUIRED_MODES = {"float_round_mode_32": 0, "float_round_mode_16_64": 0, "float_denorm_mode_16_64": 3}
 
 
@@ -33,7 +34,7 @@ def _allocation(chip: Chip, descriptor: dict[str, int], first_vector: int) -> in
     total = descriptor["next_free_vgpr"]
     vectors = min(total, descriptor.get("accum_offset", total))
     accumulators = {0: 0, 1: total}.get(chip.cdna, total - vectors)
-    if total > {0: 1024 if chip.generation == 12.5 else 256, 1: 256}.get(chip.cdna, 512) or total < 0:
+    if total > {0: 1024 if chip.generation == 12.5 else 256, 1: 256}.get(chip.cdna, 512):
         raise Fault("bad descriptor", f"the chip does not have {total} vector registers for a wave")
     scalars = min(VCC, descriptor.get("next_free_sgpr", 0)) if chip.generation == 9 else VCC  # Later waves get all.
     files: tuple[tuple[str, int, int], ...] = (
@@ -58,6 +59,8 @@ def _check_alignment(chip: Chip, inst: Instruction) -> None:
 
 def _paired(first: Step, second: Step) -> Step:
     """Both halves of a dual-issue pair read before either writes."""
+    if not all(half.opcode.startswith("v_dual_") and half.writes >> SCALARS for half in (first, second)):
+        raise Fault("bad operand", "only two v_dual_ instructions with vector results can be joined by ::")
     run_first, run_second, number = first.run, second.run, first.writes.bit_length() - 1
 
     def run(c: Cohort) -> None:
@@ -96,6 +99,9 @@ def decode(program: Program) -> Kernel:
         descriptor["next_free_vgpr"] > BANK or any(inst.opcode == "s_set_vgpr_msb" for inst in program.instructions)
     )
     first_vector = BANKED if is_banked else 0
+    preloaded = descriptor.get("user_sgpr_kernarg_preload_length", 0)
+    if (count := max(descriptor.get("user_sgpr_count", 0), preloaded)) > _USER_REGISTERS:
+        raise Fault("bad descriptor", f"a wave starts with at most {_USER_REGISTERS} user registers, not {count}")
     allocation, flushes = _allocation(chip, descriptor, first_vector), descriptor.get("float_denorm_mode_32", 0) != 3
     steps, used = [], 0
     for inst in with_banks(program) if is_banked else program.instructions:

@@ -23,6 +23,7 @@ from gemmsmith.emulator.steps import Step, Unit
 
 RESIDENT_THREADS = 16384
 MAX_THREADS = 1024
+MAX_ARGUMENT_BYTES = 2**20
 ARGUMENT_ALIGN = 64  # Compilers widen a load of the last arguments up to this boundary.
 TURN = 50_000  # Instructions, after which other cohorts run.
 IDLE_LAPS = 3  # A loop that changes no register for so long is waiting for another wave.
@@ -70,7 +71,8 @@ def launch(
         raise Fault("nothing to dump", "this line holds no instruction", min(empty))
     if inspector and inspector.dump_lines and not 0 <= inspector.dump_group < groups:
         raise Fault("nothing to dump", f"there are {groups} work-groups, and none is number {inspector.dump_group}")
-    size = max(len(arguments), kernel.descriptor.get("kernarg_size", 0), 1)
+    if (size := max(len(arguments), kernel.descriptor.get("kernarg_size", 0), 1)) > MAX_ARGUMENT_BYTES:
+        raise Fault("bad launch", f"the emulator takes {MAX_ARGUMENT_BYTES} bytes of arguments, not {size}")
     block = np.frombuffer(arguments.ljust(size + -size % ARGUMENT_ALIGN, b"\0"), np.uint8)
     memory.map(block)
     order = np.arange(groups).reshape(-1, cluster)

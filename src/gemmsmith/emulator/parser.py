@@ -18,10 +18,12 @@ _WRAPPED = re.compile(r"(neg|abs|sext|lit|lit64)\((.*)\)")
 _MODIFIER = re.compile(r"(\w+)(?::(.*)|\((.*)\))?")
 _LABEL = re.compile(r"(?:[0-9a-f]+ )?<?([\w.$]+)>?:\s*(.*)")
 _ENCODING = re.compile(r"(?:_e32|_e64)?(?:_dpp|_sdwa)?$")
-_METADATA = re.compile(r"^\s*\.amdgpu_metadata\b.*?(?:\.end_amdgpu_metadata|\Z)", re.MULTILINE | re.DOTALL)
-_COMMENT = re.compile(r"/\*.*?\*/|(?://|;)[^\n]*", re.DOTALL)
+_METADATA = re.compile(r"^[ \t]*\.amdgpu_metadata\b.*?(?:\.end_amdgpu_metadata|\Z)", re.MULTILINE | re.DOTALL)
+_COMMENT = re.compile(r"/\*.*?(?:\*/|\Z)|(?://|;)[^\n]*", re.DOTALL)
 _CLUSTER = re.compile(r"\.cluster_dims[\"']?\s*:([-\s\d,\[\]]*)")
 _WIDEST_OPERAND = 32  # On gfx1250 an operand may run on into the next bank.
+_DATA = re.compile(r"\.(inst|byte|short|word|long|int|quad|fill|zero|space)\b")
+_LONGEST_STATEMENT, _LONGEST_WORD = 1000, 200
 _BANNER = re.compile(r"Disassembly of section|.*file format elf64-amdgpu|\.\.\.$")
 
 
@@ -92,6 +94,8 @@ def _instruction(line: int, text: str) -> Instruction:
     opcode, *tokens = _TOKEN.findall(text) or [text]
     operands, modifiers = list[Operand](), dict[str, str]()
     for token in tokens:
+        if len(token) > _LONGEST_WORD:
+            raise Fault("bad operand", f"cannot read {token[:20]}..., which has over {_LONGEST_WORD} characters")
         if token in ("|", "&"):
             continue
         if "branch" in opcode:
@@ -102,27 +106,35 @@ def _instruction(line: int, text: str) -> Instruction:
             modifiers[match[1]] = match[2] or match[3] or ""
         else:
             raise Fault("bad operand", f"cannot read {token}")
+    if "::" in second:
+        raise Fault("bad operand", "dual issue joins two instructions, no more")
     partner = _instruction(line, second) if second else None
     return Instruction(line, _ENCODING.sub("", opcode, count=1), tuple(operands), modifiers, partner)
 
 
 def _blank(match: re.Match[str]) -> str:
+    if match[0].startswith("/*") and not match[0].endswith("*/"):
+        raise Fault("bad text", "this /* has no */", match.string.count("\n", 0, match.start()) + 1)
     return "\n" * match[0].count("\n")
 
 
 def _statement(program: Program, line: int, text: str) -> None:
     if match := _LABEL.match(text):
+        if match[1] in program.labels:
+            raise Fault("bad text", f"the label {match[1]} is defined twice")
         program.labels[match[1]], text = len(program.instructions), match[2]
     if match := re.fullmatch(r"\.amdhsa_(\w+)\s+(.*)", text):
         if match[1] == "kernel" and "next_free_vgpr" in program.descriptor:
             raise Fault("several kernels", "the emulator takes one kernel at a time; put each in its own file")
         if match[1] not in ("kernel", "inst_pref_size"):  # The second may be an expression, and changes no result.
-            if not _INTEGER.fullmatch(match[2]):
-                raise Fault("bad descriptor", f".amdhsa_{match[1]} must be a plain number")
+            if len(match[2]) > _LONGEST_WORD or not _INTEGER.fullmatch(match[2]) or not 0 <= int(match[2], 0) < 2**32:
+                raise Fault("bad descriptor", f".amdhsa_{match[1]} must be a plain number of up to 32 bits")
             program.descriptor[match[1]] = int(match[2], 0)
     elif re.match(r"\.(macro|rept|irp|if|include)", text):
         raise Fault("unsupported", f"{text.split()[0]} is not expanded; give the assembler's own listing instead")
     elif text and not text.startswith("."):
+        if len(text) > _LONGEST_STATEMENT or not text.isascii():
+            raise Fault("bad text", f"an instruction must be ASCII, and at most {_LONGEST_STATEMENT} characters long")
         program.instructions.append(_instruction(line, text))
 
 
@@ -139,16 +151,22 @@ def _cluster(source: str) -> int | None:
 def parse(source: str) -> Program:
     source = _COMMENT.sub(_blank, source.removeprefix("\ufeff"))
     program, source = Program("", [], {}, {}, _cluster(source)), _METADATA.sub(_blank, source)
+    data_line = 0  # Of raw data in the current section.
     for line, raw in enumerate(source.split("\n"), 1):
         if not (text := raw.strip()) or _BANNER.match(text):
             continue
         if match := re.match(r"\.amdgcn_target.*(gfx[\w:+-]+)", text):
             program = replace(program, target=match[1], is_after_llvm_22='"amdgpu' in text)
+        count = len(program.instructions)
         try:
             _statement(program, line, text)
         except Fault as fault:
             fault.line = line
             raise
+        if data_line and len(program.instructions) > count:
+            raise Fault("unsupported", "the emulator cannot run raw data; write it as instructions", data_line)
+        if text[0] == ".":
+            data_line = line if _DATA.match(text) else 0 if text.startswith((".section", ".text")) else data_line
     if "next_free_vgpr" not in program.descriptor or not program.instructions:
         raise Fault("no kernel", "the text needs instructions and an .amdhsa_kernel descriptor")
     return program

@@ -17,7 +17,7 @@ def _dpp_sources(d: Decoder) -> Array:
     lane = np.arange(d.lanes)
     row, place = lane & ~15, lane & 15
     if "quad_perm" in d.modifiers:
-        quad = [d.fitted("quad_perm", place, 0, 3) for place in d.switches("quad_perm")[:4]]
+        quad = d.switches("quad_perm", largest=3)[:4]
         return np.add.outer(lane[::4], quad).ravel()
     if d.flag("row_mirror") or d.flag("row_half_mirror"):
         return lane ^ (15 if "row_mirror" in d.modifiers else 7)
@@ -37,9 +37,9 @@ def with_dpp(d: Decoder, semantics: Semantics) -> Run:
     unmasked, is_live = rows >> lane // 16 & banks >> lane // 4 % 4 & 1 == 1, list[Array]()
 
     def exchange(read: Reader) -> Reader:
-        if not d.is_vector(1):
+        if not d.is_vector(2 if "_co_" in d.opcode else 0 if "cmpx" in d.opcode and len(d.operands) == 2 else 1):
             raise Fault("bad operand", "the first source of a DPP instruction must be a vector register")
-        return lambda c: np.where(is_live[0], read(c)[:, sources], 0)
+        return lambda c: np.where(is_live[0], np.broadcast_to(read(c), is_live[0].shape)[:, sources], 0)
 
     d.exchange, d.step.merges = exchange, True
     d.mark("dpp")
@@ -91,6 +91,7 @@ def _count_lanes_below(d: Decoder) -> Run:
 @implements("v_permlane16_b32", "v_permlanex16_b32")
 def _permute_rows(d: Decoder) -> Run:
     lane, write, read, low, high = np.arange(d.lanes), d.result(0), d.source(1), d.words(2), d.words(3)
+    d.register(1, "v", 1)
     row = lane & ~15 ^ (16 if "x16" in d.opcode else 0)
     reads_idle_lanes, zero_fills = d.switches("op_sel")[:2]
     old, d.step.merges = d.register(0, "v", 1, written=True).first, True
@@ -109,6 +110,7 @@ def _swap_rows(d: Decoder) -> Run:
     """The upper lanes of the first register change places with the lower lanes of the second."""
     d.mark("dpp")
     distance, lane = int(d.opcode[10:12]), np.arange(d.lanes)
+    d.require(distance < d.lanes)
     is_upper = lane & distance != 0
     read_a, read_b, write_a, write_b = d.words(0), d.words(1), d.result(0), d.result(1)
 

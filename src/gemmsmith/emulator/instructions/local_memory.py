@@ -1,5 +1,6 @@
 """LDS loads and stores, and the lane exchanges that go through its crossbar."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -137,8 +138,8 @@ def _permute(d: Decoder) -> Run:
 @implements("ds_swizzle_b32")
 def _swizzle(d: Decoder) -> Run:
     lane, text = np.arange(d.lanes)[None, :], d.text("offset").replace(" ", "")
-    if text.startswith("swizzle(SWAP,"):
-        sources = lane ^ int(text[13:-1])
+    if match := re.fullmatch(r"swizzle\(SWAP,(1|2|4|8|16)\)", text):
+        sources = lane ^ int(match[1])
     elif text.startswith("swizzle") or (word := d.number("offset", 0, 0xFFFF)) >> 15:
         raise Fault("unsupported", "ds_swizzle_b32 takes only swizzle(SWAP, n) or the bit-mask form as a number")
     else:

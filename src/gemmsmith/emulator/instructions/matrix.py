@@ -133,7 +133,7 @@ def _factors(d: Decoder, match: re.Match[str], names: list[str], shape: Shape) -
         return matrix_factors.sparse(d, names, shape)
     shapes = shape, shape._replace(stacked=1)
     if match["scaled"]:
-        d.require(d.chip.cdna == 4 or d.chip.generation == 12.5)
+        d.require((d.chip.cdna == 4 or d.chip.generation == 12.5) and "f4" in match["a"] and shape.depth >= 64)
         a, b = (matrix_factors.scaled(d, i, names, shapes[i], 16 if "16" in match["scaled"] else 32) for i in (0, 1))
     else:
         a, b = (matrix_factors.dense(d, i, names[i], shapes[i]) for i in (0, 1))
