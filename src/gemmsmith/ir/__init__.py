@@ -1,7 +1,6 @@
 """A small typed IR, in which every kernel is written once for all vendors. Start at `core`."""
 
 from gemmsmith.ir.asynchronous import (
-    SWIZZLE_BYTES,
     Eviction,
     SharedMatrix,
     Signal,
@@ -17,7 +16,7 @@ from gemmsmith.ir.asynchronous import (
     token_variable,
     wait,
 )
-from gemmsmith.ir.builder import Builder, building, current
+from gemmsmith.ir.builder import building, current
 from gemmsmith.ir.control import (
     break_if,
     counted,
@@ -45,7 +44,6 @@ from gemmsmith.ir.core import (
     I32,
     I64,
     PRED,
-    TOKEN,
     WINDOW,
     Block,
     Kernel,
@@ -108,12 +106,9 @@ __all__ = [
     "I32",
     "I64",
     "PRED",
-    "SWIZZLE_BYTES",
-    "TOKEN",
     "WINDOW",
     "Accumulator",
     "Block",
-    "Builder",
     "Bytes",
     "Cache",
     "Eviction",
