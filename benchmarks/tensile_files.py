@@ -18,22 +18,24 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import yaml
 
-from gemmsmith.errors import Unsupported
-from gemmsmith.tuning.build_plan import Job, WholeSection, plan_file
+from gemmsmith.tuning.build_plan import Job, plan_file
 from gemmsmith.tuning.build_report import Reasons
 
 # Rejections that no generator could avoid. Any other one counts against us.
 UNAVOIDABLE = {
-    "registers or LDS": r" registers|bytes of shared memory",
+    "registers or LDS": r"needs (\d+ accumulator|more than the \d+ \w+) registers|needs \d+ bytes of shared memory",
     "no such instruction": r"has no \w+ instruction",
-    "contradicts itself": r"must divide a worker's|^tile_[mnk]=\d+ is not a multiple",
+    "contradicts itself": (
+        r"must divide a worker's"  # A vector of more rows than a thread has.
+        r"|^tile_[mnk]=\d+ is not a multiple"  # A load, or one step of every team, that is longer than the tile.
+    ),
 }
 HALF = {"DataType": 4, "ComputeDataType": 0, "HighPrecisionAccumulate": True, "TransposeA": True, "Batched": True}
 
@@ -68,43 +70,58 @@ def gemmsmith(scratch, *arguments):
     done.set()
     after = os.times()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return json.loads(output), f"{time.perf_counter() - start:.1f} s, {cpu:.1f} CPU s, {max(peak) / 1e6:.0f} MB"
+    return json.loads(output), f"{time.perf_counter() - start:.2f} s, {cpu:.2f} CPU s, {max(peak) / 1e6:.0f} MB"
+
+
+def verdict_on(reason):
+    return next((name for name, pattern in UNAVOIDABLE.items() if re.search(pattern, reason)), "other")
+
+
+def summary(counts):
+    return ", ".join(f"{count:.0f} {verdict}" for verdict, count in counts.items())
+
+
+def share(counts, good):
+    return counts[good] / max(1, counts[good] + counts["other"] + counts["failed"])
 
 
 def coverage(options, scratch):
-    """By geometry alone, so a kernel that runs out of registers only when compiled counts as accepted."""
-    totals, reasons, avoidable = Counter(), Reasons(), Reasons()
+    """By geometry alone. `check` counts what is given up only when it is compiled."""
+    totals, reasons, shares = Counter(), defaultdict(Reasons), []
     for path in files_in(options.folder):
         own = Counter()
         for section in plan_file(path, None).sections:
             outcomes = list(islice(section.outcomes, options.sample))
             for outcome in outcomes:
-                verdict = "accepted" if isinstance(outcome, Job) else "other"
-                if isinstance(outcome, Unsupported):
-                    found = (name for name, pattern in UNAVOIDABLE.items() if re.search(pattern, str(outcome)))
-                    verdict = "type without kernels" if isinstance(outcome, WholeSection) else next(found, "other")
-                    (avoidable if verdict == "other" else reasons).add(str(outcome))
+                verdict = "accepted" if isinstance(outcome, Job) else verdict_on(str(outcome))
                 own[verdict] += section.count / len(outcomes)
+                if verdict != "accepted":
+                    reasons[verdict].add(str(outcome))
         totals.update(own)
-        print(f"{path.name:72}", ", ".join(f"{count:.0f} {verdict}" for verdict, count in own.items()))
-    print("All:", ", ".join(f"{count:.0f} {verdict}" for verdict, count in totals.items()))
-    possible = totals["accepted"] + totals["other"]
-    print(f"Accepted {totals['accepted'] / possible:.1%} of the possible candidates of types that have kernels,")
-    print(f"and {totals['accepted'] / (possible + totals['type without kernels']):.1%} counting the other types.")
-    for title, group in (("Unavoidable", reasons), ("Other", avoidable)):
-        print(f"{title} rejections in the sample:", *(f"{n:6} {text}" for text, n in group.counts().items()), sep="\n")
+        shares.append(share(own, "accepted"))
+        print(f"{path.name:72}", summary(own))
+    print(f"All: {summary(totals)}")
+    print(f"Accepted {share(totals, 'accepted'):.1%} of the possible candidates; the worst file has {min(shares):.1%}.")
+    for verdict, group in reasons.items():
+        print(f"In the sample, {verdict}:", *(f"{n:6} {text}" for text, n in group.counts().items()), sep="\n")
 
 
 def check(options, scratch):
+    totals, empty = Counter(), 0
     for path in files_in(options.folder):
         limit = () if path.parent.name == "logic" else ("--limit", options.limit)
         report, cost = gemmsmith(scratch, "build", path, "-o", scratch / "out", "--check", "-j", options.jobs, *limit)
-        counts = ", ".join(f"{report[key]} {key}" for key in ("built", "checked", "failed"))
-        print(
-            f"{path.name:72} {' '.join(report['targets']):8} {counts}, {len(report['empty'])} empty; {cost}", flush=True
-        )
-        for line in {*report["failures"].values(), *report["why_empty"].values()}:
+        own = Counter({key: report[key] for key in ("built", "checked", "failed")})
+        for reason, count in report["rejected"].items():
+            own[verdict_on(reason)] += count
+        totals.update(own)
+        empty += len(report["empty"])
+        print(f"{path.name:72} {' '.join(report['targets']):8} {summary(own)}; {cost}", flush=True)
+        others = [reason for reason in report["rejected"] if verdict_on(reason) == "other"]
+        for line in {*report["failures"].values(), *report["why_empty"].values(), *others}:
             print("   ", line)
+    print(f"All: {summary(totals)}; {empty} problem types have no kernel.")
+    print(f"Built {share(totals, 'built'):.1%} of the possible candidates that were drawn.")
 
 
 def throughput(options, scratch):
@@ -113,9 +130,12 @@ def throughput(options, scratch):
     fork = [{"MatrixInstruction": tiles}, {"DepthU": [32, 64]}, {"PrefetchGlobalRead": [1, 2]}]
     fork += [{name: [0, 1]} for name in flags]
     path = scratch / "config.yaml"
-    path.write_text(yaml.safe_dump({"BenchmarkProblems": [[{**HALF, "Sparse": 1}, {"ForkParameters": fork}]]}))
+    path.write_text(
+        yaml.safe_dump({"BenchmarkProblems": [[{**HALF, "SwizzleTensorA": True}, {"ForkParameters": fork}]]})
+    )
     print("Start-up, to the end of a config that needs no kernel:", gemmsmith(scratch, "build", path, "-o", scratch)[1])
     path.write_text(yaml.safe_dump({"BenchmarkProblems": [[HALF, {"ForkParameters": fork}]]}))
+    print("To the end of one kernel:", gemmsmith(scratch, "build", path, "-o", scratch / "one", "--limit", 1)[1])
     arguments = ("build", path, "-o", scratch / "out", "--limit", options.kernels, "-j", options.jobs)
     for label in ("First build", "Again"):
         report, cost = gemmsmith(scratch, *arguments)

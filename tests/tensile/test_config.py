@@ -142,6 +142,8 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in ran
     [
         ("a: 1\nb: [1, 2\nc: 3\n", "line 3: this is not valid YAML.*from line 2"),
         ("a:\n\t- 1\n", "line 2: .*never tabs"),
+        ("a:\xa01\nb: 2\n", "line 2: .*no-break space"),
+        ("```yaml\na: 1\n```\n", "line 1: .*backticks"),
         ("a: 1\nb: !!python/object/apply:print [x]\n", "line 2: the tag"),
         ("a: &a [*a]\n", "line 1: the alias"),
         ("a: 1\n---\nb: 2\n", "line 2: a second YAML document"),

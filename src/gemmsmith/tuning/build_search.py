@@ -136,7 +136,8 @@ def _add_search(found: ConfigSearches, name: str, search: Search, conditions: Co
     if any(size.strides for size in sizes):
         found.notes["sizes are timed on dense tensors, whatever their strides in the file"] = None
     for number, (kind, own) in enumerate(solutions.items()):
-        dense = [replace(for_kind(size, search.type.indices, kind), strides=()) for size in sizes]
+        stated = (for_kind(size, search.type.indices, kind) for size in sizes)
+        dense = [size if kind.contraction else replace(size, strides=()) for size in stated]  # Pads depend on strides.
         found.tables.append(_Table(name + f"_{number}" * (len(solutions) > 1), kind, list(own), dense, conditions))
     if search.custom_kernels:
         found.rejected.add("CustomKernels are hand-written, so they are not generated", search.custom_kernels)

@@ -32,7 +32,11 @@ _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,16}")
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")}
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NO_KEY = object()
-# A size table is mostly lines such as `- [128, 64, 1, 512]`. As one tagged scalar, each costs one event, not ten.
+_SLIPS = {
+    b"\t": "YAML is indented with spaces, never tabs",
+    "\N{NO-BREAK SPACE}".encode(): "replace the no-break space here with a plain one",
+    b"```": "remove the lines of backticks",
+}
 _NUMBER = rb"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,24})?"
 _ROW = re.compile(rb"^( *(?:- )+)\[(%b(?:, %b)*+)\](?=\r?$)" % (_NUMBER, _NUMBER), re.MULTILINE)
 
@@ -88,7 +92,8 @@ class Map(dict[Any, Any]):
         """The first option is the default."""
         value = self.get(key)
         if value is not None and value not in options:
-            raise self.error(f"{key} is {shown(value)}; it takes {', '.join(map(repr, options))}", key)
+            hint = ", without quotes" * (str(value).title() in map(str, options) and not isinstance(options[0], str))
+            raise self.error(f"{key} is {shown(value)}; it takes {', '.join(map(repr, options))}{hint}", key)
         return options[0] if value is None else options[options.index(value)]
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -106,24 +111,30 @@ def shown(value: object) -> str:
 
 
 def load(path: Path) -> Any:
+    # A size table is mostly lines such as `- [128, 64, 1, 512]`. As one tagged scalar, each costs one event, not ten.
+    text = _ROW.sub(lambda row: b"%b!numbers %b" % row.groups(), _bytes_of(path))
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
-        if text is None or len(text) > MAX_BYTES:
-            raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB; split it")
-        text = _ROW.sub(lambda row: b"%b!numbers %b" % row.groups(), text)
         with paused_collector():
             return _Builder(path).build(_PARSER(text))
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         within = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        hint = "; YAML is indented with spaces, never tabs" if "cannot start any token" in str(error.problem) else ""
+        nearby = b"\n".join(text.split(b"\n", line)[max(line - 2, 0) : line])
+        hint = next((f"; {advice}" for mark, advice in _SLIPS.items() if mark in nearby), "")
         raise InvalidInput(f"{path}, line {line}: this is not valid YAML: {error.problem}{within}{hint}") from error
     except yaml.reader.ReaderError as error:
-        line = (text or b"").count(b"\n", 0, error.position) + 1
+        line = text.count(b"\n", 0, error.position) + 1
         raise InvalidInput(f"{path}, line {line}: this is not text ({error.reason}); save it as UTF-8") from error
+
+
+def _bytes_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size <= MAX_BYTES and len(text := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
+                return text
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from error
+    raise InvalidInput(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB; split it")
 
 
 def line_of(path: Path, place: list[int]) -> int:
