@@ -7,6 +7,7 @@ from mover.moves import assembly, inspected, issued, moved
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem.dtypes import BF16, E4M3, F32
+from gemmsmith.runtime.emulated import KernelFault
 
 LARGE = {"tile_m": 64, "tile_n": 64, "workers_m": 2, "workers_n": 2}
 
@@ -124,6 +125,11 @@ def test_a_cache_policy_reaches_the_instruction():
     loads = [line for line in assembly(product).splitlines() if "tensor_load" in line]
     assert ["TH_LOAD_NT" in line for line in loads[:2]] == [False, True]
     assert product.mistakes() == []
+
+
+def test_without_its_waits_the_emulator_reports_a_stage_read_too_soon():
+    with pytest.raises(KernelFault, match="still in flight"):
+        moved(disable=("waits",)).mistakes()
 
 
 def test_disabled_global_reads_move_nothing():

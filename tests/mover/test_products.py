@@ -72,15 +72,15 @@ def spread(array, axis, stride):
 
 
 @pytest.mark.parametrize(
-    ("axis", "fixed"),
-    [(1, {"split_k": 3}), (1, {"stream_k": 1, "grid": 3}), (1, {"engine_iterate": "b", "split_k": 1}), (0, {})],
+    ("name", "axis", "fixed"),
+    [("b", 1, {"split_k": 3}), ("b", 1, {"stream_k": 1, "grid": 3}), ("a", 1, {"engine_iterate": "a"}), ("b", 0, {})],
 )
-def test_strides_past_4_gib(axis, fixed):
+def test_strides_past_4_gib(name, axis, fixed):
     """Counted in elements too, a stride needs more than 32 bits, and its low word carries as K advances."""
-    call = sample_call(dense_problem(20, 24, 19, F32, layout="rrr", batch=2), integers=True)
-    call.arrays["b"] = spread(call.arrays["b"], axis, 2**34 + 2**31 + 4096)
+    call = sample_call(dense_problem(40, 24, 19, F32, layout="rrr", batch=2), integers=True)
+    call.arrays[name] = spread(call.arrays[name], axis, 2**34 + 2**31 + 4096)
     call = call.described()
-    fixed = {"loop": "copy_engine", "tile_m": 32, "tile_n": 32, "tile_k": 8, "pack_b": False, **fixed}
+    fixed = {"loop": "copy_engine", "tile_m": 32, "tile_n": 32, "tile_k": 8, "pack_a": False, "pack_b": False, **fixed}
     assert check(prepare(call.problem, device_named("gfx1250"), call.strides, fixed), call) == []
 
 

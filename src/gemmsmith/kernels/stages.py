@@ -18,7 +18,8 @@ from gemmsmith import ir
 from gemmsmith.ir import Bytes, Operand, Value, Var
 from gemmsmith.kernels.feed import Feed
 from gemmsmith.kernels.loader import Loader
-from gemmsmith.kernels.mover import MovedOperand, Moves
+from gemmsmith.kernels.mover import Moves
+from gemmsmith.kernels.mover_slabs import MovedOperand
 from gemmsmith.kernels.omissions import Omissions
 from gemmsmith.kernels.shared_operand import SharedOperand
 from gemmsmith.kernels.work import Piece
