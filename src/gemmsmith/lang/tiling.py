@@ -16,9 +16,8 @@ from gemmsmith.lang.tracing import counts, current, expect, statement
 from gemmsmith.lang.values import Accumulator, Fragment, Scalar, element_type, single
 from gemmsmith.problem import DType, Tensor, dtypes
 from gemmsmith.problem.tensor import MAX_TILE
-from gemmsmith.solution.shared_tile import MAX_ACCESS_BYTES
-from gemmsmith.solution.tiling import instructions_for
-from gemmsmith.targets import Digit, Layout, MatrixInstruction
+from gemmsmith.solution.instructions import instructions_for
+from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout, MatrixInstruction
 from gemmsmith.targets.target import multiply_add
 
 Level = Literal["block", "wave", "group"]
