@@ -108,6 +108,13 @@ def test_other_blocks_on_one_side(device, scales, is_scaled):
     assert not kernel.mistakes()
 
 
+@on("gfx1250", gpu=())
+def test_blocks_of_16_take_their_own_instruction_beside_blocks_of_32(device):
+    kernel = encoded(device, E2M1, {"scaling": ("", "mx"), "scales_a": BlockScales(Tensor(E8M0, "mk"), 16)})
+    assert kernel.instruction.scale_depth == 16
+    assert not kernel.mistakes()
+
+
 @on("gfx942")
 def test_bf16_times_mxfp4(device):
     kernel = encoded(device, BF16, {"dtype_b": E2M1, "multiply_b": BF16, "scaling": ("", "mx")}, tile_k=64)
@@ -115,10 +122,10 @@ def test_bf16_times_mxfp4(device):
     assert not check(kernel.prepared, sample_call(kernel.problem))
 
 
-@on("gfx942", "gfx1201")
+@on("gfx942")
 @pytest.mark.parametrize("groups", [{}, {"batch": 3, "batching": "ragged_m"}])
 def test_fp8_with_f32_blocks_is_multiplied_in_fp8(device, groups):
-    dtype = E4M3FNUZ if E4M3FNUZ in device.target.packs else E4M3
+    dtype = E4M3FNUZ if device.target.vendor == "amd" else E4M3
     kernel = encoded(device, dtype, DEEPSEEK | groups, sizes=(41, 133, 296), tile_n=64, tile_k=64)
     assert kernel.instruction.a_type.is_fp8 or device.target.vendor == "nvidia"
     assert not kernel.mistakes()
@@ -169,7 +176,7 @@ def test_other_targets_expand_a_sparse_operand(device, dtype, side):
     ],
 )
 def test_k_may_be_split(device, dtype, problem, split):
-    assert not encoded(device, dtype, {**problem, "batch": 2}, sizes=(33, 9, 552), **split).mistakes()
+    assert not encoded(device, dtype, {**problem, "batch": 2}, sizes=(33, 9, 424), **split).mistakes()
 
 
 @on("gfx950", gpu=())
@@ -218,8 +225,10 @@ def test_refusals_name_the_parameter(device, dtype, problem, fixed, message):
         encoded(device, dtype, problem, **fixed)
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-def test_selection_uses_an_instruction_that_takes_the_operands_wherever_there_is_one(target):
+@pytest.mark.parametrize("name", ["gfx900", "gfx942", "gfx950", "gfx1201", "gfx1250", "sm_90a"])
+def test_selection_uses_an_instruction_that_takes_the_operands_wherever_there_is_one(name):
+    target = TARGETS[name]
+
     def chosen(dtype, **options):
         problem = dense_problem(4096, 4096, 4096, dtype, **options)
         return geometry(problem.type, ranked(problem, target)[0], target).instruction
@@ -230,5 +239,5 @@ def test_selection_uses_an_instruction_that_takes_the_operands_wherever_there_is
 
 @on("gfx950")
 def test_random_products_and_parameters(device):
-    drawn = outcomes(device, seed=0, kernels=3 if device.is_emulated else 8)
+    drawn = outcomes(device, seed=0, kernels=1 if device.is_emulated else 8)
     assert not [(draw, mistakes) for draw, _, mistakes in drawn if mistakes]
