@@ -62,3 +62,9 @@ def test_lines_past_an_edge_are_not_fetched_by_any_sharer(device, m):
 )
 def test_the_end_of_a_group_is_multiplied_by_a_part_of_the_tile(device, form):
     checked(dense_problem(600, 72, 72, BF16, batch=7, batching="ragged_m"), device, **form)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sharers_take_turns_at_a_tile_that_they_cannot_halve(device):
+    g = checked(dense_problem(136, 232, 200, BF16), device, tile_m=64, tile_n=120, cluster_m=2, cluster_n=1, stages=2)
+    assert (g.boxes("b").by_turns, g.box_columns) == (True, [64, 32, 16, 8])

@@ -168,11 +168,6 @@ class SharedProduct(NamedTuple):
     index_set: int = 0
 
 
-def multiply(instruction: MatrixInstruction, acc: Var, a: Value, b: Value) -> None:
-    """acc += a @ b, on registers."""
-    current().emit("multiply", (acc, a, b), (acc,), pure=True, instruction=instruction)
-
-
 def multiply_async(instruction: MatrixInstruction, products: Sequence[SharedProduct], overwrite: bool = False) -> Value:
     """Start each product, in order. With `overwrite`, each acc starts from zero. An acc may have words to spare."""
     current().emit("begin_multiplies")

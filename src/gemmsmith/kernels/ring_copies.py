@@ -18,14 +18,16 @@ from gemmsmith.solution.tiling import AXIS_OF
 
 def descriptor_names(g: RingGeometry) -> list[str]:
     short = [f"{side}.short_map" for side in "ab" if g.has_short_box(side)]
-    return [*short, *(f"{name}.map" for name in ("a", "b", *g.bulk_outputs))]
+    outputs = [f"{name}.map{columns}" for name in g.bulk_outputs for columns in dict.fromkeys(g.box_columns)]
+    return [*short, "a.map", "b.map", *outputs]
 
 
 class TileCopies:
     def __init__(self, ring: StageRing, side: str, piece: Piece) -> None:
         g = self.g = ring.g
         self.ring, self.side, self.piece, self.axis, self.boxes = ring, side, piece, AXIS_OF[side], g.boxes(side)
-        self.first_line = cluster_position(g)["n" if self.axis == "m" else "m"] * self.boxes.fetched_lines
+        self.sharer = cluster_position(g)["n" if self.axis == "m" else "m"]
+        self.first_line = self.sharer * (0 if self.boxes.by_turns else self.boxes.fetched_lines)
         self.rows = ir.constant(g.solution.tile(self.axis))  # Those of the tile that lie inside.
         if g.has_edge(self.axis):
             self.rows = ir.maximum(ir.minimum(piece.limit(self.axis), self.rows), 0)
@@ -62,12 +64,13 @@ class TileCopies:
         g, boxes, (slow, fast) = self.g, self.boxes, self.boxes.axes
         depth = self.piece.chunk_number(chunk) * g.stored(self.side, g.solution.tile_k)
         corner = {self.axis: self.piece.corner[self.axis], "k": depth}
-        for descriptor, line in self._lines():
-            for column in range(boxes.columns):
-                with ir.when(fast == "k" or self.rows > column * boxes.line_length):
+        with ir.when((chunk % boxes.sharers).eq(self.sharer) if boxes.by_turns else True):
+            for descriptor, line in self._lines():
+                for column in range(boxes.columns):
                     position = {slow: corner[slow] + line, fast: corner[fast] + column * boxes.line_length}
                     offset = line * boxes.line_bytes + column * boxes.box_bytes
-                    yield descriptor, self.piece.product.descriptor_position(self.side, position), offset
+                    with ir.when(fast == "k" or self.rows > column * boxes.line_length):
+                        yield descriptor, self.piece.product.descriptor_position(self.side, position), offset
 
     def _lines(self) -> Iterator[tuple[Value, Value]]:
         """The descriptor and the first line of each run of lines that this work-group fetches."""

@@ -1,9 +1,8 @@
 """Block scales and sparse metadata in the ring: the wave that supplies them, and how consumers read them."""
 
-import math
-
 from gemmsmith import ir
-from gemmsmith.ir import Bytes, Operand, Pointer, Value
+from gemmsmith.ir import Bytes, Operand, Value
+from gemmsmith.kernels.access import Place, TileAccess
 from gemmsmith.kernels.ring import Cursor, StageRing
 from gemmsmith.kernels.work import Piece, Work
 from gemmsmith.problem.encoding import METADATA_DEPTH
@@ -19,7 +18,7 @@ def supply_extras(ring: StageRing) -> None:
     if g.solution.dependent_launch:
         ir.await_earlier_kernels()
     for piece in Work(g).pieces():
-        for chunk in ir.counted(piece.chunks):
+        for chunk in ir.counted(piece.chunks, hot=True):
             ring.empty(cursor.stage).wait(cursor.phase)
             for name in g.extras:
                 _copy(ring, name, piece, piece.chunk_number(chunk) * g.solution.tile_k, cursor.stage)
@@ -30,19 +29,18 @@ def supply_extras(ring: StageRing) -> None:
 
 def _copy(ring: StageRing, name: str, piece: Piece, depth: Value, stage: Value) -> None:
     """Entries past the tensor's end arrive as zeros."""
-    extra, product = ring.g.extras[name], piece.product
-    (slow, fast), corner = extra.tensor.axes, {**piece.corner, "k": depth}
-    count = math.prod(extra.extents.values())
-    for first in ir.counted(count, step=extra.width * ring.g.target.lanes):
-        entry = first + ir.lane_id() * extra.width
-        within = {slow: entry // extra.extents[fast], fast: entry % extra.extents[fast]}
-        position: dict[str, Operand] = {axis: corner[axis] // extra.blocks[axis] + within[axis] for axis in within}
-        inside = entry < count
-        for axis, block in extra.blocks.items():
-            inside = inside & (ir.ceil_div(product.size(axis), block) > position[axis])
-        offset = ring.extra_offset(stage, name) + entry * extra.tensor.dtype.bytes
-        pointer = Pointer(product.view(name).at(position), mask=inside)
-        ir.copy_to_shared(pointer, ring.extras, offset, extra.vector_bytes)
+    extra, product, start = ring.g.extras[name], piece.product, {**piece.corner, "k": depth}
+    corner: dict[str, Operand] = {axis: start[axis] // block for axis, block in extra.blocks.items()}
+    origin = {axis: extra.copies.origin(axis, ir.lane_id()) for axis in corner}
+    limit: dict[str, Operand] = {
+        axis: ir.minimum(ir.ceil_div(product.size(axis), block) - corner[axis], extra.extents[axis])
+        for axis, block in extra.blocks.items()
+    }
+    access = TileAccess(product.view(name), extra.copies, Place(corner, origin, limit), extra.width, wide=True)
+    own = ring.extra_offset(stage, name) + sum(origin[axis] * extra.stride(axis) for axis in origin)
+    for vector, place in enumerate(access.vectors.starts):
+        offset = own + sum(place[axis] * extra.stride(axis) for axis in place)
+        ir.copy_to_shared(access.pointer(vector), ring.extras, offset, extra.vector_bytes)
 
 
 def read_scales(ring: StageRing, piece: Piece, stage: Value, depth: int, registers: range) -> list[list[Value]]:

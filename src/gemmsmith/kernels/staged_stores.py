@@ -8,6 +8,7 @@ Neither needs a barrier between waves.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from gemmsmith import ir
 from gemmsmith.errors import Unsupported
@@ -43,12 +44,11 @@ class Staging:
 
 def box_registers(g: RingGeometry) -> list[range]:
     """The registers of each box: a wave's 16 rows of some columns of one instruction tile."""
-    size, columns = (
-        STORE_ROWS * g.store_columns // g.target.lanes,
-        g.accumulator.offsets("m" if g.solution.swap else "n"),
-    )
+    columns = g.accumulator.offsets("m" if g.solution.swap else "n")
+    sizes = [STORE_ROWS * width // g.target.lanes for width in g.box_columns] * (g.repeats("m") * g.repeats("n"))
+    boxes = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
     # Boxes of the same columns follow each other, so that a bias is loaded once and then dropped.
-    return [range(start, start + size) for start in sorted(range(0, len(columns), size), key=columns.__getitem__)]
+    return sorted(boxes, key=lambda box: columns[box.start])
 
 
 def swizzled(row: Value, byte: Value, further: int, row_bytes: int) -> Value:
@@ -67,7 +67,8 @@ class BulkWriter:
     def write(self, numbers: Mapping[int, Number], noises: Mapping[int, Value] | None) -> None:
         g, buffer, registers = self.staging.g, self.staging.buffer, list(numbers)
         tensor, lane = g.kind.outputs[self.name], ir.lane_id()
-        row_bytes = g.store_columns * tensor.dtype.bytes
+        columns = len(registers) * g.target.lanes // STORE_ROWS
+        row_bytes = columns * tensor.dtype.bytes
 
         def pack(first: int, length: int) -> Value:
             chosen = registers[first : first + length]
@@ -87,7 +88,7 @@ class BulkWriter:
         corner = {axis: self.wave_corner[axis] + g.accumulator.offsets(axis)[registers[0]] for axis in "mn"}
         position = self.product.descriptor_position(self.name, corner)
         eviction: ir.Eviction = "first" if "d" in g.solution.evict_first else "normal"
-        store.set(ir.store_tile(ir.tensor_map(f"{self.name}.map"), position, buffer, start, eviction))
+        store.set(ir.store_tile(ir.tensor_map(f"{self.name}.map{columns}"), position, buffer, start, eviction))
 
 
 def remap_bytes(lanes: int) -> int:

@@ -27,7 +27,9 @@ def tensor_maps(problem: Problem, g: RingGeometry, placed: Mapping[str, tuple[Re
             box=(line_length, lines, 1)[: len(extents)],
         )
 
-    maps: dict[str, Argument] = {f"{name}.map": described(name, g.store_columns, STORE_ROWS) for name in g.bulk_outputs}
+    maps: dict[str, Argument] = {
+        f"{name}.map{width}": described(name, width, STORE_ROWS) for name in g.bulk_outputs for width in g.box_columns
+    }
     for side, axis in AXIS_OF.items():
         boxes = g.boxes(side)
         whole = short = boxes.fetched_lines

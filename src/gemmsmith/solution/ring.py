@@ -20,6 +20,7 @@ from gemmsmith.targets import MatrixInstruction, Target
 LINE_BYTES = 128
 MAX_BOX_LINES = 256
 MAX_STAGES = 16
+AMPLE_STAGES = 5
 GROUP_BOX_LINES = 32  # The end of a group is fetched in boxes of up to this many lines.
 SHORT_DEPTH = 128  # As much of K as may be summed in a short accumulator.
 STORE_ROWS = 16  # What one wave holds of an instruction tile, and stores with one bulk copy.
@@ -48,8 +49,13 @@ class Boxes:
         return self.columns * self.box_bytes
 
     @property
+    def by_turns(self) -> bool:
+        """Lines that do not deal evenly, in swizzled eights, are fetched whole, by one sharer for each chunk."""
+        return self.lines % (8 * self.sharers) != 0
+
+    @property
     def fetched_lines(self) -> int:
-        return self.lines // self.sharers
+        return self.lines if self.by_turns else self.lines // self.sharers
 
     @property
     def group_lines(self) -> int:
@@ -185,38 +191,57 @@ class RingGeometry(Tiling):
         matrices = [name for name, tensor in self.kind.outputs.items() if len(tensor.axes) == 2]
         return matrices if self.solution.store == "bulk" and is_final else []
 
-    @property
+    @cached_property
     def store_columns(self) -> int:
-        widest = max(self.kind.outputs[name].dtype.bytes for name in self.bulk_outputs)
-        return math.gcd(LINE_BYTES // widest, self.instruction.n)
+        """Of the widest box of results. Wide boxes store faster, but their buffers must not cost a stage."""
+        widest = LINE_BYTES // self._output_bytes
+        even = math.gcd(widest, self.instruction.n)
+        if self._stageable_inputs:
+            return even
+        wanted = self.solution.stages or min(AMPLE_STAGES, self._stages_beside(self._patches(even)))
+        widths = [columns for columns in (widest, widest // 2) if columns <= self.instruction.n]
+        return next((columns for columns in widths if self._stages_beside(self._patches(columns)) >= wanted), even)
+
+    @property
+    def box_columns(self) -> list[int]:
+        """The boxes in which an instruction tile is stored, side by side: 176 columns are 64, 64, 32 and 16."""
+        whole, rest = divmod(self.instruction.n, self.store_columns)
+        return [self.store_columns] * whole + [columns for columns in (64, 32, 16, 8) if rest & columns]
+
+    @property
+    def _output_bytes(self) -> int:
+        return max(self.kind.outputs[name].dtype.bytes for name in self.bulk_outputs)
 
     @property
     def store_buffer_bytes(self) -> int:
-        widest = max(self.kind.outputs[name].dtype.bytes for name in self.bulk_outputs)
-        return STORE_ROWS * self.store_columns * widest
+        return STORE_ROWS * self.store_columns * self._output_bytes
+
+    def _patches(self, columns: int) -> int:
+        return self.consumer_waves * STORE_BUFFERS * STORE_ROWS * columns * self._output_bytes
 
     @property
     def staging_bytes(self) -> int:
         if self.bulk_outputs:
-            return self.consumer_waves * STORE_BUFFERS * self.store_buffer_bytes
+            return self._patches(self.store_columns)
         return self.consumer_waves * REMAP_BYTES if self.solution.store == "remap" else 0
 
     @property
     def input_buffer_bytes(self) -> int:
         return STORE_ROWS * self.store_columns * 2
 
+    @property
+    def _stageable_inputs(self) -> list[str]:
+        like_d, inputs = Tensor(self.kind.d.dtype, self.kind.d.axes), self.kind.epilogue.inputs
+        names = [name for name, t in inputs.items() if t.dtype.bits == 16 and t == replace(like_d, dtype=t.dtype)]
+        return [name for name in names if not (name == "c" and self.solution.cache_c)]  # Copies take no policy.
+
     @cached_property
     def staged_inputs(self) -> list[str]:
         """The epilogue's matrices that come through shared memory: aligned 16-bit ones, if four stages still fit."""
-        if not self.bulk_outputs or self.store_columns < 16:
+        if not (names := self._stageable_inputs) or not self.bulk_outputs or self.store_columns < 16:
             return []
-        like_d = Tensor(self.kind.d.dtype, self.kind.d.axes)
-        inputs = self.kind.epilogue.inputs
-        names = [name for name, t in inputs.items() if t.dtype.bits == 16 and t == replace(like_d, dtype=t.dtype)]
-        names = [name for name in names if not (name == "c" and self.solution.cache_c)]  # Copies take no policy.
-        needed = len(names) * self.consumer_waves * self.input_buffer_bytes
-        least = max(4, self.solution.stages) * (self.stage_bytes + self.extra_bytes)
-        return names if self._room - needed >= least else []
+        taken = self.staging_bytes + len(names) * self.consumer_waves * self.input_buffer_bytes
+        return names if self._stages_beside(taken) >= max(4, self.solution.stages) else []
 
     @property
     def inbox_bytes(self) -> int:
@@ -226,15 +251,14 @@ class RingGeometry(Tiling):
     def exchange_bytes(self) -> int:
         return self.solution.cluster_k * self.result.registers * 4 * self.tile_threads if self.teams > 1 else 0
 
-    @property
-    def _room(self) -> int:
-        occupancy = self.solution.occupancy
-        limit = min(self.target.shared_bytes, self.target.shared_bytes_per_unit // occupancy - SIGNAL_BYTES)
-        return limit - self.staging_bytes - self.exchange_bytes - SIGNAL_BYTES
+    def _stages_beside(self, epilogue_bytes: int) -> int:
+        share = self.target.shared_bytes_per_unit // self.solution.occupancy - SIGNAL_BYTES
+        room = min(self.target.shared_bytes, share) - epilogue_bytes - self.exchange_bytes - SIGNAL_BYTES
+        return room // (self.stage_bytes + self.extra_bytes)
 
-    @property
+    @cached_property
     def most_stages(self) -> int:
-        return (self._room - self.inbox_bytes) // (self.stage_bytes + self.extra_bytes)
+        return self._stages_beside(self.staging_bytes + self.inbox_bytes)
 
     @property
     def stages(self) -> int:

@@ -89,7 +89,7 @@ def _box_faults(g: RingGeometry, side: str) -> Faults:
     if tensor.fastest != "k" and solution.tile(tensor.fastest) > g.span(tensor.fastest):  # Each starts a box.
         yield from not_a_multiple("the instruction's extent", g.span(AXIS_OF[side]), length, "one swizzled line")
     boxes = g.boxes(side)
-    yield from not_a_multiple(f"tile_{boxes.axes[0]}", boxes.lines, 8 * boxes.sharers, "8 lines for each sharer")
+    yield from not_a_multiple(f"tile_{boxes.axes[0]}", boxes.lines, 8, "the swizzle's period")
     if boxes.fetched_lines > MAX_BOX_LINES:
         yield f"tile_{boxes.axes[0]}={boxes.lines} is more than a box holds; use at most {MAX_BOX_LINES}"
 
@@ -105,5 +105,5 @@ def _bulk_store_faults(g: RingGeometry) -> Faults:
             yield f"store=bulk needs {name} contiguous along {along} in 16-byte strides; use store=remap"
         if tensor.whole < 16:  # Seen on an H100: it fills the rest of a row's last 16 bytes, which are not ours.
             yield f"store=bulk writes whole 16-byte units, which the rows of {name} are not; use store=remap"
-        if g.store_columns * tensor.dtype.bytes < 16:
+        if g.box_columns[-1] * tensor.dtype.bytes < 16:
             yield f"store=bulk needs rows of at least 16 bytes of {name}; use store=direct"

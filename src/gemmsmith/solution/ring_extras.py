@@ -13,25 +13,36 @@ from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.tiling import AXIS_OF
+from gemmsmith.targets import Digit, Layout
 
 
 @dataclass(frozen=True)
 class Extra:
-    """One tensor's entries for a tile and a chunk. They lie densely, in the tensor's own order."""
+    """One tensor's entries for a tile and a chunk. They lie in the tensor's own order."""
 
     tensor: Tensor
     blocks: dict[str, int]  # The elements of the operand that one entry covers.
     extents: dict[str, int]
-    width: int  # Entries in one copy.
+    copies: Layout  # Of one wave. It may reach past the extents, and writes zeros there.
     offset: int
-    size: int
+
+    @property
+    def width(self) -> int:
+        return self.copies.register[0].size
 
     @property
     def vector_bytes(self) -> int:
         return self.width * self.tensor.dtype.bytes
 
     def stride(self, axis: str) -> int:
-        return self.tensor.dtype.bytes * (1 if axis == self.tensor.fastest else self.extents[self.tensor.fastest])
+        """Long lines are padded, so that lanes which read the same row of different lines use different banks."""
+        line = self.copies.extent(self.tensor.fastest) * self.tensor.dtype.bytes
+        return self.tensor.dtype.bytes if axis == self.tensor.fastest else line + MAX_ALIGN * (line > 2 * MAX_ALIGN)
+
+    @property
+    def size(self) -> int:
+        slow = self.tensor.axes[0]
+        return round_up(self.copies.extent(slow) * self.stride(slow), MAX_ALIGN)
 
 
 def extras_of(kind: ProblemType, solution: Solution, lanes: int) -> dict[str, Extra]:
@@ -47,7 +58,15 @@ def extras_of(kind: ProblemType, solution: Solution, lanes: int) -> dict[str, Ex
         }
         step, leftover = divmod(solution.tile(tensor.fastest), blocks[tensor.fastest])
         width = 1 if leftover else math.gcd(step, tensor.aligned_elements, tensor.whole_elements)
-        size = round_up(round_up(math.prod(extents.values()), width * lanes) * tensor.dtype.bytes, MAX_ALIGN)
-        extras[name] = Extra(tensor, blocks, extents, width, offset, size)
-        offset += size
+        extras[name] = Extra(tensor, blocks, extents, _dealt(tensor.axes, extents, width, lanes), offset)
+        offset += extras[name].size
     return extras
+
+
+def _dealt(axes: str, extents: dict[str, int], width: int, lanes: int) -> Layout:
+    slow, fast = axes
+    vectors = extents[fast] // width
+    across = min(lanes, 1 << (vectors - 1).bit_length())
+    down = lanes // across
+    further = Digit(fast, ceil_div(vectors, across), across * width), Digit(slow, ceil_div(extents[slow], down), down)
+    return Layout((Digit(fast, width), *further), (Digit(fast, across, width), Digit(slow, down)))

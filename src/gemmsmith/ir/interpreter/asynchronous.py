@@ -8,7 +8,7 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import DeviceError
 from gemmsmith.ir.asynchronous import SWIZZLE_BYTES
 from gemmsmith.ir.core import Op, Value
-from gemmsmith.ir.interpreter.arithmetic import accumulated, decoded, positions
+from gemmsmith.ir.interpreter.matrix import accumulated, decoded, positions
 from gemmsmith.ir.interpreter.memory import global_places
 from gemmsmith.ir.interpreter.state import GRANULE, NO_SIGNAL, Blocking, Descriptor, SignalState, Wave, runs
 from gemmsmith.problem.dtypes import Array
