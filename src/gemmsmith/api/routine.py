@@ -8,6 +8,7 @@ from typing import Any
 from gemmsmith import settings
 from gemmsmith.api.arithmetic import kernel_scalars, wrapped
 from gemmsmith.api.devices import check_emulated_work, device_for
+from gemmsmith.api.einsum_lowering import lower_einsum
 from gemmsmith.api.lowering import check_offsets, lower
 from gemmsmith.api.options import NUMBERS, OUTPUTS, ROLES, Arguments
 from gemmsmith.api.spans import HOST, check_apart
@@ -25,7 +26,7 @@ class Routine:
     """It holds no array, so it keeps no memory alive. Nothing is selected or compiled until it is needed."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.lowered = lowered = lower(arguments)
+        self.lowered = lowered = lower_einsum(arguments) if "subscripts" in arguments else lower(arguments)
         self.asked_device = arguments.get("device")
         self.device = device_for(lowered.place, arguments.get("target"), self.asked_device)
         if not isinstance(solution := arguments.get("solution"), Solution | Mapping | None):

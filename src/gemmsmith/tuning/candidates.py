@@ -108,6 +108,9 @@ def _loop_changes(s: Solution) -> Iterator[dict[str, Any]]:
         yield from ({"warm_chunks": chunks} for chunks in (4, 2, 0, 8))
         yield from ({"evict_first": operands} for operands in ("", "b", "d", "a"))
         yield from ({"stages": stages} for stages in (0, 4, 6))
+        # For a Tensor Data Mover. Each engine refuses the other's.
+        yield from ({"prefetch_global": chunks, "stages": chunks + 1} for chunks in (1, 3, 4))
+        yield from ({name: not getattr(s, name)} for name in ("engine_separate_waves", "engine_split"))
     else:
         yield from ({"tile_k": depth} for depth in (s.tile_k * 2, s.tile_k // 2))
         yield from ({"prefetch_global": chunks} for chunks in (1, 2, 3))

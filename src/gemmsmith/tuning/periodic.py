@@ -1,7 +1,8 @@
 """Random inputs whose product can be checked in full at any size.
 
 Rows of A repeat every 251, columns of B every 241 and batches every 3, so the float64 reference is
-only that large. The periods are primes, so no misplaced tile lands on a copy of itself.
+only that large. The periods are primes, so no misplaced tile lands on a copy of itself. Where rows
+or columns share their scales in blocks, the period is five blocks.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmsmith.problem import Problem
+from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.problem.dtypes import Array
 from gemmsmith.problem.problem import Batching
 from gemmsmith.problem.reference import Expected
 from gemmsmith.runtime.host import HostCall, blank, matrix_axes, mistakes, sample_call
 
 PERIODS = {"batch": 3, "m": 251, "n": 241}
+BLOCKS_IN_A_PERIOD = 5
+
+
+def _periods(kind: ProblemType) -> dict[str, int]:
+    blocks = {axis: scales.rows for axis, scales in (("m", kind.scales_a), ("n", kind.scales_b)) if scales}
+    return PERIODS | {axis: BLOCKS_IN_A_PERIOD * rows for axis, rows in blocks.items() if rows > 1}
 
 
 def uneven_ends(total: int, groups: int, seed: int = 0) -> Array:
@@ -32,7 +39,7 @@ def periodic_call(problem: Problem, seed: int = 0, **scalars: complex) -> tuple[
         call = sample_call(problem, seed, integers=False, **scalars)
         expected = call.expected()
         return call, lambda: mistakes(expected)
-    sizes = {axis: min(problem.sizes[axis], period) for axis, period in PERIODS.items()}
+    sizes = {axis: min(problem.sizes[axis], period) for axis, period in _periods(kind).items()}
     batching: Batching = "single" if kind.batching == "single" else "strided"
     period = Problem(replace(kind, batching=batching), sizes["m"], sizes["n"], problem.k, sizes["batch"])
     small = sample_call(period, seed, integers=False, **scalars)
@@ -45,7 +52,9 @@ def periodic_call(problem: Problem, seed: int = 0, **scalars: complex) -> tuple[
     expected = small.expected()
 
     def verdict() -> list[str]:
-        return [line for name, _, result in expected for line in _mistakes_in(name, arrays[name], result, ends)][:3]
+        return [line for name, _, result in expected for line in _mistakes_in(name, arrays[name], result, ends, kind)][
+            :3
+        ]
 
     return HostCall(problem, arrays, small.scalars, ends), verdict
 
@@ -62,9 +71,9 @@ def _tile(small: Array, large: Array, axes: tuple[str, ...]) -> None:
         filled[dimension] = slice(None)
 
 
-def _mistakes_in(name: str, actual: Array, result: Expected, ends: Array | None) -> list[str]:
+def _mistakes_in(name: str, actual: Array, result: Expected, ends: Array | None, kind: ProblemType) -> list[str]:
     """Goes through it a period at a time. A block with the same bits as one that passed needs no second look."""
-    rows, columns = PERIODS["m"], PERIODS["n"]
+    rows, columns = (_periods(kind)[axis] for axis in "mn")
     bound = np.broadcast_to(result.bound, result.value.shape)
     starts = [0] * len(actual) if ends is None else [0, *ends[:-1].tolist()]
     passed: dict[tuple[int, ...], Array] = {}
