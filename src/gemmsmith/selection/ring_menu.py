@@ -22,6 +22,7 @@ class Form(NamedTuple):
     lines: int = 1  # Of 128 bytes of K in each stage.
     occupancy: int = 1
     skinny: bool = False  # The columns cover the short side of the problem, whatever D's order.
+    wide: bool = False
 
 
 ALONG_ROWS, ALONG_COLUMNS, SQUARE = (2, 1, 1), (1, 2, 1), (2, 2, 1)
@@ -58,17 +59,19 @@ _PROMOTED = (Form(128, 192, 2, cluster=ALONG_ROWS), Form(128, 176, 2, cluster=AL
 
 def _every_form() -> Iterator[Form]:
     for cluster in (ALONG_ROWS, ALONG_COLUMNS, (1, 1, 1)):
-        yield from (Form(128, n, 2, cluster=cluster) for n in (256, 224, 192, 176, 160, 144, 128, 96, 64))
-        yield from (Form(192, n, 3, cluster=cluster) for n in (160, 128, 96))
-        yield from (Form(256, n, 2, cluster=cluster) for n in (192, 176, 160, 128))
-        yield from (Form(128, n, 1, True, cluster) for n in (208, 192, 176, 160, 144, 128, 96, 64))
-        yield from (Form(64, n, cluster=cluster) for n in (256, 128, 64, 32))
-        yield from (Form(64, n, cluster=cluster, occupancy=2) for n in (128, 64, 32))
-        yield from (Form(m, n, m // 64, cluster=cluster, lines=2) for m, n in product((64, 128), repeat=2))
+        yield from (Form(128, n, 2, cluster=cluster) for n in range(256, 47, -16))
+        yield from (Form(192, n, 3, cluster=cluster) for n in range(192, 63, -16))
+        yield from (Form(256, n, 2, cluster=cluster) for n in (192, 176, 160, 152, 144, 128, 112, 96, 64))
+        yield from (Form(128, n, 1, True, cluster) for n in range(208, 63, -16))
+        yield from (Form(64, n, cluster=cluster) for n in (256, 192, 160, 128, 96, 64, 48, 32))
+        yield from (Form(64, n, cluster=cluster, occupancy=2) for n in (128, 96, 64, 32))
+        yield from (Form(m, n, m // 64, cluster=cluster, lines=2) for m, n in product((64, 128), (32, 64, 96, 128)))
+        yield from (Form(m, n, 2 + (m == 192), cluster=cluster, wide=True) for m, n in product((128, 192, 256), (144, 176)))
+        yield Form(128, 208, 2, cluster=cluster, wide=True)
     yield from (Form(m, n, 2, cluster=SQUARE) for m, n in ((128, 256), (128, 192), (128, 128), (256, 176), (256, 160)))
-    for m, n, split in product((64, 128), (64, 128), (2, 4, 8)):
+    for m, n, split in product((64, 128), (32, 64, 128), (2, 4, 8)):
         yield Form(m, n, m // 64, cluster=(1, 1, split))
-    for m, n, split, lines, occupancy in product((64, 128), (8, 16, 32, 64, 128), (1, 2, 4), (2, 1), (1, 2)):
+    for m, n, split, lines, occupancy in product((64, 128), (8, 16, 32, 64, 96, 128), (1, 2, 4, 8), (2, 1), (1, 2)):
         yield Form(m, n, m // 64, False, (1, 1, split), lines, occupancy, skinny=True)
 
 
@@ -86,7 +89,7 @@ def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:
             continue
-        swaps = (kind.sparse == "b",) if kind.sparse else (True, False) if form.skinny else (kind.d.fastest == "m",)
+        swaps = (kind.sparse == "b",) if kind.sparse else (True, False) if form.skinny else ((kind.d.fastest == "m") != form.wide,)
         for swap in either(fixed, "swap", swaps):
             yield _variations(kind, fixed, form, swap, instruction)
 
