@@ -1,12 +1,13 @@
 """A consumer's multiplies for one piece of work.
 
-Plain operands keep one stage's multiplies running while the next stage's start. Multiplies that take
-positions from registers, or whose product is added up outside the instruction, are waited for a stage at a
-time, and the other workers fill the gaps.
+One stage's multiplies keep running while the next stage's start. A product that is added up outside the
+instruction, to scale it or to keep its bits, has to be waited for, and the other workers fill the gap.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import mul
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, SharedMatrix, Value, Var
@@ -39,7 +40,7 @@ def multiply_piece(
         # ptxas serialises multiplies that a path might leave running, so each loop's last wait lies in its branch.
         with ir.when((piece.chunks > 0) & (rows > fewest if g.kind.ragged_axis else True)):
             loop = _Loop(ring, cursor, piece, acc, instruction, tiles)
-            (loop.stage_by_stage if g.promotes or g.kind.sparse else loop.overlapped)(pass_turn)
+            (loop.promoting if g.promotes else loop.overlapped)(pass_turn)
         with ir.otherwise():
             choose(parts[1:]) if g.kind.ragged_axis else pass_turn()
         return None
@@ -74,56 +75,46 @@ class _Loop:
     tiles: list[int]
 
     def overlapped(self, pass_turn: Callable[[], None]) -> None:
-        ring, cursor = self.ring, self.cursor
+        ring, cursor, depths = self.ring, self.cursor, range(0, self.ring.g.solution.tile_k, self.instruction.k)
         running, running_stage, chunk = ir.token_variable(), ir.variable(0), ir.variable(0)
         with ir.loop(hot=True):
-            ring.full(cursor.stage).wait(cursor.phase)
-            started = self._start_stage()
-            ir.wait(running)
-            ring.release(running_stage, when=chunk > 0)
-            running.set(started)
-            running_stage.set(cursor.stage)
-            cursor.advance()
-            chunk.set(chunk + 1)
-            ir.break_if(chunk >= self.piece.chunks)
+            # Running multiplies may still read their sparse positions, so two sets of registers take turns.
+            for _ in range(2 if self.instruction.indices else 1):
+                ring.full(cursor.stage).wait(cursor.phase)
+                products = [self._product(tile, k, self.acc.tiles[tile][0]) for k in depths for tile in self.tiles]
+                started = ir.multiply_async(self.instruction, products)
+                ir.wait(running)
+                ring.release(running_stage, when=chunk > 0)
+                running.set(started)
+                running_stage.set(cursor.stage)
+                cursor.advance()
+                chunk.set(chunk + 1)
+                ir.break_if(chunk >= self.piece.chunks)
         pass_turn()
         ir.wait(running)
         ring.release(running_stage)
 
-    def stage_by_stage(self, pass_turn: Callable[[], None]) -> None:
-        ring, cursor = self.ring, self.cursor
-        partial = ir.variable(ir.constant(0, ir.words(self.acc.per_tile)), uniform=False)
+    def promoting(self, pass_turn: Callable[[], None]) -> None:
+        """Each run of K is multiplied into `partial`, and then scaled and added in full precision."""
+        ring, cursor, acc, g = self.ring, self.cursor, self.acc, self.ring.g
+        runs = [(depth, tile) for depth in range(0, g.solution.tile_k, g.run_depth) for tile in self.tiles]
+        partial = ir.variable(ir.constant(0, ir.words(acc.per_tile)), uniform=False)
         for _ in ir.counted(self.piece.chunks, hot=True):
             ring.full(cursor.stage).wait(cursor.phase)
-            if ring.g.promotes:
-                self._promote_stage(partial)
-            else:
-                ir.wait(self._start_stage())
-                ring.release(cursor.stage)
+            for depth, tile in runs:
+                registers = range(tile * acc.per_tile, tile * acc.per_tile + self.instruction.d.registers)
+                # First, since a read waits long while the tensor cores are drawing on shared memory.
+                scales = read_scales(ring, self.piece, cursor.stage, depth, registers)
+                steps = range(depth, depth + g.run_depth, self.instruction.k)
+                products = [self._product(tile, k, partial) for k in steps]
+                ir.wait(ir.multiply_async(self.instruction, products, overwrite=True))
+                if (depth, tile) == runs[-1]:
+                    ring.release(cursor.stage)
+                for slot, (register, factors) in enumerate(zip(registers, scales, strict=True)):
+                    term, total = ir.extract(partial, slot, ir.F32), acc.get(register)[0]
+                    acc.set(register, (ir.fma(term, reduce(mul, factors), total) if factors else total + term,))
             cursor.advance()
         pass_turn()
-
-    def _start_stage(self) -> Value:
-        depths = range(0, self.ring.g.solution.tile_k, self.instruction.k)
-        products = [self._product(tile, k, self.acc.tiles[tile][0]) for k in depths for tile in self.tiles]
-        return ir.multiply_async(self.instruction, products)
-
-    def _promote_stage(self, partial: Var) -> None:
-        """Each run of K is multiplied into `partial`, and then scaled and added in full precision."""
-        g, acc, stage = self.ring.g, self.acc, self.cursor.stage
-        runs = [(depth, tile) for depth in range(0, g.solution.tile_k, g.run_depth) for tile in self.tiles]
-        for depth, tile in runs:
-            products = [self._product(tile, k, partial) for k in range(depth, depth + g.run_depth, self.instruction.k)]
-            running = ir.multiply_async(self.instruction, products, overwrite=True)
-            registers = range(tile * acc.per_tile, tile * acc.per_tile + self.instruction.d.registers)
-            scales = read_scales(self.ring, self.piece, stage, depth, registers)
-            ir.wait(running)
-            if (depth, tile) == runs[-1]:
-                self.ring.release(stage)
-            for slot, (register, factors) in enumerate(zip(registers, scales, strict=True)):
-                term, total = ir.extract(partial, slot, ir.F32), acc.get(register)[0]
-                scale = factors[0] * factors[1] if len(factors) == 2 else factors[0] if factors else None
-                acc.set(register, (total + term if scale is None else ir.fma(term, scale, total),))
 
     def _product(self, tile: int, k: int, into: Var) -> SharedProduct:
         g = self.ring.g

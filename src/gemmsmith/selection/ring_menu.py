@@ -76,7 +76,7 @@ def _every_form() -> Iterator[Form]:
 
 
 def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool) -> Menu:
-    available = ring_instructions(kind, target)
+    available = ring_instructions(kind, target, swap=kind.sparse == "b")
     if not available and fixed.get("loop") != "copy_engine":
         return
     instruction = (available or target.instructions)[0]

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.errors import Unsupported
 from gemmsmith.problem import ProblemType, Tensor
+from gemmsmith.solution.instructions import matrix_instructions
 from gemmsmith.solution.ring_extras import Extra, extras_of
-from gemmsmith.solution.tiling import AXIS_OF, Tiling, instructions_for
+from gemmsmith.solution.tiling import AXIS_OF, Tiling
 from gemmsmith.targets import MatrixInstruction, Target
 
 LINE_BYTES = 128
@@ -64,26 +64,12 @@ class Boxes:
 
 def ring_instructions(kind: ProblemType, target: Target, *, swap: bool = False) -> tuple[MatrixInstruction, ...]:
     """Those that read shared memory and can multiply these operands."""
-    first, second = kind.factor_types[:: -1 if swap else 1]
-    if not kind.sparse:
-        return instructions_for((first, second), kind.acc_type, target, reads_shared=True)
-    types = first, second, kind.acc_type, True
-    return tuple(i for i in target.sparse_instructions if (i.a_type, i.b_type, i.acc_type, i.reads_shared) == types)
+    rows = matrix_instructions(kind, target, swap=swap, reads_shared=True)
+    return tuple(row for row in rows if row.is_sparse == bool(kind.sparse))
 
 
 @dataclass(frozen=True)
 class RingGeometry(Tiling):
-    @cached_property
-    def issued_instruction(self) -> MatrixInstruction:
-        wanted = self.solution.instruction or (0, 0, 0, 0)
-        available = ring_instructions(self.declared, self.target, swap=self.solution.swap)
-        if found := next((each for each in available if each.shape == wanted), None):
-            return found
-        nearest = min((i.shape for i in available), key=lambda shape: math.dist(shape, wanted), default=None)
-        remedy = f"the nearest is {list(nearest)}" if nearest else "use the cooperative loop, instruction=None"
-        factor = f"{'sparse ' * bool(self.declared.sparse)}{self.declared.factor_types[0]}"
-        raise Unsupported(f"{self.target.name} has no {factor} instruction {list(wanted)} for this loop; {remedy}")
-
     def narrowed(self, width: int) -> MatrixInstruction:
         """The same instruction on fewer columns. Its results are the first of the full one's registers."""
         family = ring_instructions(self.declared, self.target, swap=self.solution.swap)

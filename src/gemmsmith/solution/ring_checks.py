@@ -54,6 +54,8 @@ def _encoding_faults(g: RingGeometry) -> Faults:
         yield f"the copy engine cannot widen {kind.a.dtype} and {kind.b.dtype}; use loop=cooperative"
     if kind.sparse and solution.swap != (kind.sparse == "b"):
         yield f"the sparse operand must be the instruction's first; use swap={not solution.swap}"
+    if kind.sparse and not g.instruction.is_sparse:
+        yield f"instruction={list(g.instruction.shape)} is not sparse; use one twice as deep, or loop=cooperative"
     if kind.sparse and solution.of("pack", kind.sparse):
         yield f"a sparse operand cannot be packed; use pack_{kind.sparse}=False or loop=cooperative"
     for side in "ab":
