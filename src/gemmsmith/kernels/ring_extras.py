@@ -6,10 +6,12 @@ from gemmsmith.kernels.access import Place, TileAccess
 from gemmsmith.kernels.ring import Cursor, StageRing
 from gemmsmith.kernels.work import Piece, Work
 from gemmsmith.problem.encoding import METADATA_DEPTH
+from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.targets import Layout
 
 POSITIONS_PER_BYTE = 4
+ScaleKey = tuple[str, int]  # An operand, and a row of it counted from the thread's first.
 
 
 def supply_extras(ring: StageRing) -> None:
@@ -43,21 +45,22 @@ def _copy(ring: StageRing, name: str, piece: Piece, depth: Value, stage: Value) 
         ir.copy_to_shared(access.pointer(vector), ring.extras, offset, extra.vector_bytes)
 
 
-def read_scales(ring: StageRing, piece: Piece, stage: Value, depth: int, registers: range) -> list[list[Value]]:
-    """For each of these registers of the accumulator, its scales of A and B at `depth` into the stage."""
-    g, found = ring.g, list[list[Value]]([] for _ in registers)
-    for side in (side for side in "ab" if g.kind.scales(side)):
-        name, axis, span = f"{side}_scales", AXIS_OF[side], g.scale_span(side)
-        extra, loaded = g.extras[name], dict[int, Value]()
-        rows, origin = extra.blocks[axis], g.accumulator.origin(axis, ir.thread_id() % g.tile_threads)
-        origin = origin + (ir.as_value(piece.corner[axis]) % rows if g.solution.tile(axis) % rows else 0)
-        start = ring.extra_offset(stage, name) + depth // extra.blocks["k"] * extra.stride("k")
-        for scales, register in zip(found, registers, strict=True):
-            offset = g.accumulator.offsets(axis)[register] // span * span
-            if offset not in loaded:
-                place = start + (origin + offset) // rows * extra.stride(axis)
-                loaded[offset] = ir.extract(ir.load_shared(ring.extras, place, 4), 0, ir.F32)
-            scales.append(loaded[offset])
+def scales_of(g: RingGeometry, register: int) -> list[ScaleKey]:
+    """Which of a thread's scales apply to this register of the accumulator."""
+    spans = {side: g.scale_span(side) for side in "ab" if g.kind.scales(side)}
+    return [(side, g.accumulator.offsets(AXIS_OF[side])[register] // span * span) for side, span in spans.items()]
+
+
+def read_scales(ring: StageRing, piece: Piece, stage: Value, depth: int, registers: range) -> dict[ScaleKey, Value]:
+    """Those that these registers need, at `depth` into the stage."""
+    g, found = ring.g, {}
+    for side, offset in dict.fromkeys(key for register in registers for key in scales_of(g, register)):
+        name, axis = f"{side}_scales", AXIS_OF[side]
+        extra, row = g.extras[name], g.accumulator.origin(axis, ir.thread_id() % g.tile_threads) + offset
+        if g.solution.tile(axis) % extra.blocks[axis]:
+            row = row + ir.as_value(piece.corner[axis]) % extra.blocks[axis]
+        place = row // extra.blocks[axis] * extra.stride(axis) + depth // extra.blocks["k"] * extra.stride("k")
+        found[side, offset] = ir.extract(ir.load_shared(ring.extras, ring.extra_offset(stage, name) + place, 4), 0, ir.F32)
     return found
 
 
