@@ -3,6 +3,7 @@
 Exit status is 0 for success, 1 when a check failed, and 2 for bad input.
 """
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with paused_collector():
             app = _application(next((word for word in arguments if not word.startswith("-")), ""))
+            gc.freeze()  # Modules are never garbage, and looking through them takes a fifth of start-up.
         app(arguments, prog_name="gemmsmith")
     except SystemExit as stop:
         if stop.code == INTERRUPTED:
