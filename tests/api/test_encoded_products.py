@@ -172,6 +172,7 @@ MISTAKES = {
     r"a holds float4_e2m1fn unpacked": lambda: matmul(np.ones((4, 64), ml_dtypes.float4_e2m1fn), W.T),
     r"K must be contiguous": lambda: matmul(Quantized(np.asfortranarray(X.data), X.scales, "mxfp4"), W.T),
     r"d cannot have the type e2m1": lambda: matmul(X, W.T, out_dtype="e2m1"),
+    r"einsum takes plain arrays": lambda: gemmsmith.einsum("mk,kn->mn", X, W.T),
     r"groups along K": lambda: gemmsmith.grouped_matmul(X, W.T, [32, 64]),
     r"out overlaps a.scales": lambda: matmul(
         x := operand("e4m3_1x128", 4, 128), operand("e4m3_1x128", 1, 128).T, out=x.scales
