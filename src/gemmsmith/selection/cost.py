@@ -5,6 +5,7 @@ import math
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem import Problem
 from gemmsmith.selection import ring_cost
+from gemmsmith.selection.operand_cost import decoding_cycles, traffic
 from gemmsmith.solution import CooperativeGeometry, Geometry
 from gemmsmith.solution.schedule import Schedule, schedule
 from gemmsmith.targets import Chip
@@ -63,17 +64,23 @@ def _cooperative_microseconds(
         * max(1, target.lanes // instruction.d.threads)
     )
     multiplies = area * solution.tile_k * kind.acc_type.parts**2 / each
+<<<<<<< ours
     loaded = sum(solution.tile(axis) * solution.tile_k * t.dtype.bytes for axis, t in (("m", kind.a), ("n", kind.b)))
     across = (solution.tile_m * solution.workers_n + solution.tile_n * solution.workers_m) * solution.tile_k
     read = across * g.shared_type("a").bytes / (4 if instruction.d.threads == 1 else 1)  # Neighbours share a read.
     by_threads = [(side, axis) for side, axis in ("am", "bn") if side not in g.moved]
     loads = sum(solution.tile(axis) * solution.tile_k / g.load_width(side) for side, axis in by_threads) / target.lanes
+=======
+    loaded, loads, wanted = traffic(g)
+    read = wanted / (4 if instruction.d.threads == 1 else 1)  # Neighbours share a read.
+>>>>>>> theirs
     # Multiply-adds take every issue slot, so each read, and each load with its address, holds them up.
-    slots = across * g.shared_type("a").bytes / (16 * target.lanes) + 3 * loads if instruction.d.threads == 1 else 0
+    slots = wanted / (16 * target.lanes) + 3 * loads if instruction.d.threads == 1 else 0
     pipes = (
         (multiplies * instruction.cycles + slots) / min(PIPES_PER_UNIT, waves),
         (read + loaded) / (4 * target.shared_banks),
         loaded / L2_BYTES_PER_CYCLE + 2 * loads,
+        decoding_cycles(g) / min(PIPES_PER_UNIT, waves),
     )
     pieces = max(1, plan.tiles * solution.split_k)
     rounds = pieces / chip.compute_units if solution.stream_k else ceil_div(pieces, chip.compute_units)

@@ -4,7 +4,7 @@ import math
 
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.selection.cost import PIPES_PER_UNIT, dram_microseconds, tensor_bytes
-from gemmsmith.solution.tiling import instructions_for
+from gemmsmith.solution.instructions import instructions_for
 from gemmsmith.targets import Chip, Target
 from gemmsmith.targets.target import multiply_add
 
