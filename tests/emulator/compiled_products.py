@@ -98,7 +98,8 @@ def _triton(name, target, signature, constants, language="triton", **options):
     source = (ASTSource if language == "triton" else GluonASTSource)(
         kernel, signature | dict.fromkeys(constants, "constexpr"), constants, hints
     )
-    with warnings.catch_warnings(action="ignore"), knobs.amd.scope():
+    with warnings.catch_warnings(action="ignore"), knobs.amd.scope(), knobs.compilation.scope():
+        knobs.compilation.disable_line_info = True
         knobs.amd.use_expert_scheduling = False  # A gfx1250 mode that moves more hazards to software.
         built = compile_kernel(source, target=GPUTarget("hip", target, lanes), options={"num_warps": 4, **options})
     return {"text": built.asm["amdgcn"], "threads": 4 * lanes, "dynamic_lds": built.metadata.shared}
