@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.ir.core import F32, I32, PRED, TOKEN, Op
-from gemmsmith.ir.interpreter.matrix import accumulated, decoded, positions  # noqa: F401
 from gemmsmith.ir.interpreter.state import NUMPY_TYPES, Wave, as_words, filled, from_words, runs
 from gemmsmith.problem.dtypes import Array
 
