@@ -64,16 +64,8 @@ def _cooperative_microseconds(
         * max(1, target.lanes // instruction.d.threads)
     )
     multiplies = area * solution.tile_k * kind.acc_type.parts**2 / each
-<<<<<<< ours
-    loaded = sum(solution.tile(axis) * solution.tile_k * t.dtype.bytes for axis, t in (("m", kind.a), ("n", kind.b)))
-    across = (solution.tile_m * solution.workers_n + solution.tile_n * solution.workers_m) * solution.tile_k
-    read = across * g.shared_type("a").bytes / (4 if instruction.d.threads == 1 else 1)  # Neighbours share a read.
-    by_threads = [(side, axis) for side, axis in ("am", "bn") if side not in g.moved]
-    loads = sum(solution.tile(axis) * solution.tile_k / g.load_width(side) for side, axis in by_threads) / target.lanes
-=======
     loaded, loads, wanted = traffic(g)
     read = wanted / (4 if instruction.d.threads == 1 else 1)  # Neighbours share a read.
->>>>>>> theirs
     # Multiply-adds take every issue slot, so each read, and each load with its address, holds them up.
     slots = wanted / (16 * target.lanes) + 3 * loads if instruction.d.threads == 1 else 0
     pipes = (
@@ -85,7 +77,8 @@ def _cooperative_microseconds(
     pieces = max(1, plan.tiles * solution.split_k)
     rounds = pieces / chip.compute_units if solution.stream_k else ceil_div(pieces, chip.compute_units)
     together = max(1, min(resident // chip.compute_units, rounds))
-    exposed = 0.05 if all(g.is_copied(side) for side, _ in by_threads) and instruction.d.threads > 1 else 0.3  # H100, f64.
+    all_copied = all(side in g.moved or g.is_copied(side) for side in "ab")
+    exposed = 0.05 if all_copied and instruction.d.threads > 1 else 0.3  # H100, f64.
     busy = max(pipes) + (exposed * (sum(pipes) - max(pipes)) + BARRIER_CYCLES) / together**0.5
     busy += 0.05 * pipes[2]  # Of tiles that are otherwise alike, the larger draws less from L2, and less power.
     chunk = max(busy, MEMORY_LATENCY_CYCLES / together)
