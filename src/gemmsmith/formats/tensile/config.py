@@ -12,7 +12,8 @@ from typing import Any
 from gemmsmith.errors import Unsupported
 from gemmsmith.formats.tensile import conditions, problem_type
 from gemmsmith.formats.tensile.architectures import architecture_in, target_for
-from gemmsmith.formats.tensile.candidates import Space, completed, read_space, scattered
+from gemmsmith.formats.tensile.candidates import Space, read_space, scattered
+from gemmsmith.formats.tensile.completion import completed
 from gemmsmith.formats.tensile.conditions import Conditions, read_conditions
 from gemmsmith.formats.tensile.document import Map, shown
 from gemmsmith.formats.tensile.kinds import kind_with, kinds_of

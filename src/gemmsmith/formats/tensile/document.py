@@ -130,7 +130,8 @@ def load(path: Path) -> Any:
 def _bytes_of(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            if path.stat().st_size <= MAX_BYTES and len(text := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
+            size = path.stat().st_size  # Of a pipe, zero.
+            if size <= MAX_BYTES and len(text := file.read(size or MAX_BYTES + 1)) <= MAX_BYTES:
                 return text
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from error

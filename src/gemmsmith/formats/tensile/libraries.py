@@ -15,7 +15,7 @@ import yaml
 
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile.architectures import SCHEDULES
-from gemmsmith.formats.tensile.candidates import completed
+from gemmsmith.formats.tensile.completion import completed
 from gemmsmith.formats.tensile.document import Map
 from gemmsmith.formats.tensile.kinds import kind_with, kinds_of
 from gemmsmith.formats.tensile.logic import OUR_KEY, Logic

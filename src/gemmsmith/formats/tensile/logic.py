@@ -67,7 +67,7 @@ class Logic:
             return {
                 name: checked_value(name, value)
                 for name, value in entry.items()
-                if name in self.parameter_names and value is not None
+                if name in self.parameter_names and value not in (None, "")
             }
         except InvalidInput as error:
             raise Unsupported(str(error)) from error

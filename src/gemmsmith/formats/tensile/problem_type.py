@@ -228,6 +228,8 @@ def _refusals(parsed: TensileType, entry: Map) -> Iterator[str]:
     for side in parsed.blocks:
         if types[key := f"DataTypeMXS{side.upper()}"] not in ("E8", "S"):
             yield f"block scales are E8 or S, not {types[key].removesuffix('O')} ({key})"
+    if parsed.blocks and options["MXScaleFormat"] == "HostPreSwizzle":
+        yield "no kernel reads scales in the order HostPreSwizzle; use NoSwizzle or InMemorySwizzle"
     if parsed.convolution and parsed.convolution.refusal:
         yield parsed.convolution.refusal
     if not parsed.indices.is_product and (options["GroupedGemm"] or not options["StridedBatched"]):

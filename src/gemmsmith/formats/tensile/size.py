@@ -106,10 +106,9 @@ def for_kind(size: Size, indices: Indices, kind: ProblemType) -> Size:
         size = IndexedSize.made(indices, extents, dict(size.strides))
     if not isinstance(size, IndexedSize) or (pack := indices.pack) == 1:
         return size
-    given = ((*key.split("."), stride) for key, stride in size.strides)
-    strides = dict(
-        (f"{name}.{int(at) + 1}", stride * pack) if name in ("a", "b") else (f"{name}.{at}", stride)
-        for name, at, stride in given
-    )
+    strides = {}
+    for key, stride in size.strides:
+        name, _, position = key.partition(".")
+        strides |= {f"{name}.{int(position) + 1}": stride * pack} if name in ("a", "b") else {key: stride}
     pads = [(start * pack, end * pack) for start, end in size.pads]
     return IndexedSize.made(indices.unpacked(), (*size.extents, pack), strides, pads)
