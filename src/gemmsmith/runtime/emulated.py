@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gemmsmith.collector import paused_collector
 from gemmsmith.errors import DeviceError
 from gemmsmith.kernels import MAIN, Argument, Launches, Ref, TensorMap
 from gemmsmith.kernels.launches import COUNTERS, WORKSPACE, WORKSPACE_ALIGN
@@ -105,7 +106,8 @@ class EmulatedDevice:
         from gemmsmith import emulator
 
         compiled = source.compile()
-        program, signature = emulator.parse(compiled.source), compiled.signature
+        with paused_collector():
+            program, signature = emulator.parse(compiled.source), compiled.signature
         return lambda values, groups: emulator.launch(
             program,
             packed_arguments(signature, values),
@@ -132,7 +134,7 @@ class EmulatedDevice:
             places = {**addresses, **{name: self._memory.map(block) for name, block in scratch.items()}}
             for step in launches.steps:
                 values = {name: _resolved(argument, places) for name, argument in step.arguments.items()}
-                with _blaming(step.role):
+                with _blaming(step.role), paused_collector():
                     runners[step.role]({**values, **scalars}, step.groups)
             if counters.any():
                 raise KernelFault(MAIN, emulator.Fault("counter left set", "it would spoil the next call"))
