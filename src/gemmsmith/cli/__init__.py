@@ -60,11 +60,13 @@ def _application(chosen: str) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
+    owns_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with paused_collector():
             app = _application(next((word for word in arguments if not word.startswith("-")), ""))
-            gc.freeze()  # Modules are never garbage, and looking through them takes a fifth of start-up.
+            if owns_process:  # Modules are never garbage, and looking through them takes a fifth of start-up.
+                gc.freeze()
         app(arguments, prog_name="gemmsmith")
     except SystemExit as stop:
         if stop.code == INTERRUPTED:
