@@ -48,8 +48,9 @@ class Generated:
         return mistakes(self.expected)
 
 
-def generated(target, m, n, k, dtype=BF16, layout="rcr", epilogue=FUSED, **parameters):
-    problem = dense_problem(m, n, k, dtype, layout=layout, epilogue=epilogue)
+def generated(target, m, n, k, dtype=BF16, layout="rcr", epilogue=FUSED, encoding=(), **parameters):
+    """`encoding` holds the problem's options for scales and sparsity."""
+    problem = dense_problem(m, n, k, dtype, layout=layout, epilogue=epilogue, **dict(encoding))
     prepared = prepare(problem, EmulatedDevice(target_named(target)), fixed=parameters)
     assert list(prepared.kernels) == [MAIN]
     call = sample_call(problem)

@@ -1,4 +1,4 @@
-"""Scalar loads, and loads, stores, atomics and cache control through buffer descriptors or 64-bit addresses."""
+"""Scalar loads, and loads, stores, atomics and cache control in global memory."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from gemmsmith.emulator.cohort import Cohort
 from gemmsmith.emulator.counters import Ticket
-from gemmsmith.emulator.decoder import I32, I64, U8, U32, Decoder, Reader, implements
+from gemmsmith.emulator.decoder import I32, I64, U8, U32, Decoder, implements
 from gemmsmith.emulator.faults import Fault
 from gemmsmith.emulator.instructions.atomics import ATOMICS
+from gemmsmith.emulator.instructions.global_addresses import WHOLE, Part, locator
 from gemmsmith.emulator.instructions.widths import WIDTHS, Width, loader, storer
 from gemmsmith.emulator.lds import Access
 from gemmsmith.emulator.memory import Array
@@ -17,11 +18,6 @@ from gemmsmith.emulator.registers import M0, Register
 from gemmsmith.emulator.steps import Run, Unit
 
 _SCALAR_WORDS = {name: n for n in (1, 2, 3, 4, 8, 16) for name in ("dword" if n == 1 else f"dwordx{n}", f"b{32 * n}")}
-_ALL = slice(None)
-_BUFFER_WORD_3 = {9: (0x00800000, 0), 10: (0x30800000, 0x30000000), 11: (0x30800000, 0x30000000)}  # Mask and value.
-
-Part = tuple[slice, Array, Array]  # Some bytes of each lane's access, the lanes that get them, and their addresses.
-Locator = Callable[[Cohort], list[Part]]
 
 
 def _is_coherent(d: Decoder, *, is_atomic: bool = False) -> bool:
@@ -56,104 +52,14 @@ def _scalar_load(d: Decoder) -> Run:
     return run
 
 
-def _pointer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
-    """Operand `index` is a 64-bit address, or an offset from the scalar base in the last operand."""
-    limit, last = 2 ** (d.chip.global_offset_bits - 1), len(d.operands) - 1
-    immediate, scale = d.number("offset", -limit, limit - 1), size if d.flag("scale_offset") else 1
-    base = None if d.operand(last) == "off" else d.scalar(last, I64)
-    d.register(index, "v", 1 if base else 2)
-    read = d.words(index, (I32 if d.chip.generation == 12.5 else U32) if base else I64)
-
-    def locate(c: Cohort) -> list[Part]:
-        addresses = read(c).astype(I64) * scale + immediate + (base(c)[:, None] if base else 0)
-        return [(_ALL, c.enabled, addresses)]
-
-    return locate, immediate
-
-
-def _window(d: Decoder, first: int) -> Callable[[Cohort], tuple[Array, Array]]:
-    """The base and the size of a raw buffer."""
-    is_wide, (mask, raw) = d.chip.generation == 12.5, _BUFFER_WORD_3.get(min(int(d.chip.generation), 11), (0, 0))
-
-    def read(c: Cohort) -> tuple[Array, Array]:
-        w0, w1, w2, w3 = c.s[first : first + 4, :, None].astype(I64)
-        if (is_other := (w3 >> 12 if is_wide else w1 >> 16 | w3 & mask ^ raw) != 0).any():
-            raise c.place(Fault("unsupported", "the buffer descriptor is not a raw one with no stride"), is_other)
-        if is_wide:
-            return w0 | (w1 & 2**25 - 1) << 32, w1 >> 25 | w2 << 7 | (w3 & 63) << 39
-        return w0 | w1 << 32, w2
-
-    return read
-
-
-def _buffer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
-    """Operands from `index` are the lane's offset, the descriptor and the wave's offset."""
-    immediate = d.number("offset", 0, 2**d.chip.buffer_offset_bits - 1)
-    lane_offset: Reader = d.words(index) if d.flag("offen") else lambda c: np.zeros((len(c), c.lanes), U32)
-    if d.is_vector(index) != d.flag("offen"):
-        raise Fault("bad operand", "a buffer access takes either a vector offset and offen, or off")
-    window, wave_offset = _window(d, d.register(index + 1, "s", 4).first), d.scalar(index + 2)
-    splits = size > 4 and d.chip.generation in (9, 12.5) and "atomic" not in d.opcode
-
-    def locate(c: Cohort) -> list[Part]:
-        base, limit = window(c)
-        own = (lane_offset(c) + U32(immediate)).astype(I64)
-        offsets = own + wave_offset(c)[:, None]
-        room, addresses = limit - offsets, base + offsets
-        if (inside := room >= size).all():
-            return [(_ALL, c.enabled, addresses)]
-        if d.chip.generation == 9 and (disputed := c.enabled & (room < min(size, 4)) & (limit - own >= 4)).any():
-            detail = "only the scalar offset puts this access beyond its buffer, and gfx9 may not count that offset"
-            raise c.place(Fault("out of bounds", detail), disputed)
-        parts = [(_ALL, c.enabled & inside, addresses)]
-        if splits and (cut := c.enabled & ~inside & (room >= 4)).any():
-            parts += [(slice(at, at + 4), cut & (room >= at + 4), addresses + at) for at in range(0, size - 4, 4)]
-        return parts
-
-    return locate, immediate
-
-
-def _locator(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
-    """Call it before asking for any data operand. Also gives the immediate offset."""
-    d.step.unit, line = Unit.MEMORY, d.line
-    locate, immediate = (_buffer if d.opcode.startswith("buffer") else _pointer)(d, index, size)
-    reads = d.step.reads
-    if "async" not in d.opcode:  # The copy engine keeps its own operands for a replay.
-        d.mark("translates")
-
-    def checked(c: Cohort) -> list[Part]:
-        if reads & c.undefined.suspects:
-            c.undefined.require(c, reads, "the address", line)
-        return locate(c)
-
-    return checked, immediate
-
-
 def _transfer(line: int, ticket: Ticket, part: Part, size: int, coherent: bool) -> Transfer:
     span, lanes, addresses = part
-    return Transfer(line, ticket, lanes, addresses[lanes], size if span is _ALL else 4, coherent)
-
-
-def _multicast(d: Decoder, locate: Locator, size: int) -> Locator:
-    """The low half of M0 names the ranks of the cluster that make the same load."""
-    d.require(d.chip.has_clusters)
-    m0, line = d.register(Register("s", M0), "s", 1), d.line
-
-    def requested(c: Cohort) -> list[Part]:
-        c.undefined.require(c, m0.bits, "the multicast mask", line)
-        ((_, lanes, addresses),) = parts = locate(c)
-        for row, mask in enumerate((c.s[M0] & 0xFFFF).tolist()):
-            if mask and lanes[row].any():
-                c.clusters.request(c, row, line, mask, (size, addresses[row, lanes[row]].tobytes()))
-        return parts
-
-    return requested
+    return Transfer(line, ticket, lanes, addresses[lanes], size if span is WHOLE else 4, coherent)
 
 
 def _fetcher(d: Decoder, index: int, size: int) -> tuple[Callable[[Cohort, Ticket], Array], int]:
     """Gives [wave, lane, byte], with zeros beyond the buffer."""
-    (locate, immediate), coherent, line = _locator(d, index, size), _is_coherent(d), d.line
-    locate = _multicast(d, locate, size) if d.opcode.startswith("cluster") else locate
+    (locate, immediate), coherent, line = locator(d, index, size), _is_coherent(d), d.line
 
     def fetch(c: Cohort, ticket: Ticket) -> Array:
         transfers = [(part[0], _transfer(line, ticket, part, size, coherent)) for part in locate(c)]
@@ -236,7 +142,7 @@ def _stored(d: Decoder, index: int, width: Width) -> Callable[[Cohort, list[Part
 @implements(*(f"{space}_store_{name}" for space in ("buffer", "global") for name in WIDTHS))
 def _store(d: Decoder) -> Run:
     width, line, is_buffer = WIDTHS[d.opcode.split("_", 2)[2]], d.line, d.opcode.startswith("buffer")
-    locate, coherent = _locator(d, int(is_buffer), width.size)[0], _is_coherent(d)
+    locate, coherent = locator(d, int(is_buffer), width.size)[0], _is_coherent(d)
     read = _stored(d, int(not is_buffer), width)
 
     def run(c: Cohort) -> None:
@@ -252,7 +158,7 @@ def _store(d: Decoder) -> Run:
 def _atomic(d: Decoder) -> Run:
     atomic, line, is_buffer = ATOMICS[d.opcode.split("_", 2)[2]], d.line, d.opcode.startswith("buffer")
     returns = d.flag("sc0" if d.chip.cdna > 2 else "glc") or "RETURN" in d.text("th")
-    locate = _locator(d, int(is_buffer or returns), atomic.size)[0]
+    locate = locator(d, int(is_buffer or returns), atomic.size)[0]
     read = _stored(d, 0 if is_buffer else 1 + returns, Width(atomic.size * atomic.operands))
     coherent = _is_coherent(d, is_atomic=True)
     d.mark("atomic")
