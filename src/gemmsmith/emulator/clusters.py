@@ -34,6 +34,8 @@ class Clusters:
         return phases
 
     def signal(self, c: "Cohort") -> None:
+        if self.size == 1:  # Outside a cluster its barrier does nothing.
+            return
         is_early = self._signals[c.slots] > c.cluster_waits
         is_early[1:] |= c.slots[1:] == c.slots[:-1]
         if is_early.any():

@@ -40,7 +40,7 @@ def _signal(d: Decoder) -> Run:
     d.step.unit = Unit.WAIT
     if not _is_of_cluster(d):
         return _signal_group
-    return lambda c: c.clusters.size > 1 and c.clusters.signal(c)
+    return lambda c: c.clusters.signal(c)
 
 
 @implements("s_barrier_signal_isfirst")

@@ -32,7 +32,7 @@ _CODES: dict[str, Any] = {
 }
 _BYTES = np.arange(256, dtype=U8)
 _E8 = "MATRIX_SCALE_FMT_E8"
-_SCALE_FORMATS = {
+_SCALE_FORMATS: dict[str, Array] = {
     _E8: _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(F64),
     "MATRIX_SCALE_FMT_E4M3": _BYTES.view(ml_dtypes.float8_e4m3fn).astype(F64),
     # Unsigned, with f16's bias, no infinity, and one NaN.
