@@ -14,6 +14,7 @@ from gemmsmith.selection import read_library
 from gemmsmith.tuning.build_checks import check_job
 from gemmsmith.tuning.build_convert import export_library, import_logic
 from gemmsmith.tuning.build_data import sample_as_stated
+from gemmsmith.tuning.build_sizes import reduced
 
 PLAIN_TILE = {"ThreadTile": [[2, 1]], "WorkGroup": [[8, 8, 1]], "DepthU": [4]}
 TWO_SUMS = {"OperationType": "TensorContraction", "IndexAssignmentsA": [2, 0, 3], "IndexAssignmentsB": [2, 1, 3]}
@@ -90,6 +91,14 @@ def test_large_contractions_are_checked_at_reduced_sizes(tmp_path):
     job = first_job(config(tmp_path, TWO_SUMS, PLAIN_TILE, [{"Exact": [1027, 999, 501, 77]}]))
     verdict = check_job(job, open_device("gfx942", "emulator"), 0)
     assert (verdict.runs, verdict.is_reduced, verdict.mistakes) == (1, True, [])
+
+
+def test_a_reduced_convolution_is_not_all_padding(tmp_path):
+    settings = {"Filter": "7x7", "PadStart": "3x3", "PadEnd": "3x3"}
+    kind = {"OperationType": "ConvolutionForward", "ConvolutionConfig": settings}
+    job = first_job(config(tmp_path, kind, PLAIN_TILE, [{"Conv": dict.fromkeys("nckhw", 224)}]))
+    smaller = reduced(job.sizes[0], job.kind, job.solution).problem(job.kind)
+    assert [bound.length for bound in smaller.extents.bounds] == [32, 2]  # Two tiles wide, and two rows high.
 
 
 def test_a_contractions_table_imports_and_exports(tmp_path):

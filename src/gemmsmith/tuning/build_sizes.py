@@ -38,14 +38,12 @@ def admitted(sizes: Sequence[Size], kind: ProblemType, solution: Solution) -> li
 def _conforming(size: Size, kind: ProblemType, solution: Solution) -> Size:
     near = Size.of(conforming(size.problem(kind), solution))
     if not isinstance(size, IndexedSize):
-        return replace(near, k=round_up(near.k, kind.k_multiple), strides=size.strides)
+        return replace(near, strides=size.strides)
     extents = list(size.extents)
     for axis in AXES:
         if own := _along(kind, axis):
-            whole = len(own) == 1
-            extents[own[0]] = (
-                getattr(near, axis) if whole else round_up(extents[own[0]], known_multiple(solution, axis))
-            )
+            rounded = round_up(extents[own[0]], known_multiple(solution, axis))
+            extents[own[0]] = rounded if own[1:] else getattr(near, axis)
     return IndexedSize.made(size.indices, extents, dict(size.strides), size.pads)
 
 
@@ -74,6 +72,9 @@ def _reduced_indices(size: IndexedSize, kind: ProblemType, solution: Solution) -
         for rank, index in enumerate(_along(kind, axis)):
             slow = min(extents[index], 3 if rank < 3 and axis == "k" else 2)
             extents[index] = slow if rank else _shortened(extents[index], axis, kind, solution)
+    for pad in size.indices.pads:
+        taps = min(pad.free, pad.summed, key=size.extents.__getitem__)
+        extents[taps] = size.extents[taps]  # Or the pads might cover all that is left, and the check see only zeros.
     return _conforming(IndexedSize.made(size.indices, extents, dict(size.strides), size.pads), kind, solution)
 
 

@@ -11,6 +11,8 @@ from gemmsmith.formats.tensile.document import Map, shown
 from gemmsmith.formats.tensile.indices import LETTERS, Indices, letters, read_indices
 from gemmsmith.problem.encoding import METADATA_DEPTH
 
+MAX_STRIDE = 2**48
+
 _FLAGS = {
     "TransposeA": False, "TransposeB": True, "Batched": False, "StridedBatched": True, "GroupedGemm": False,
     "UseBeta": True, "UseInitialStrides": False, "UseInitialStridesAB": False, "UseInitialStridesCD": False,
@@ -67,15 +69,8 @@ KEYS = {
     "MXBlockFreeB",
 }  # fmt: skip
 LITE_KEYS = {
-    "Activation",
-    "UseBias",
-    "UseScaleAB",
-    "UseScaleAlphaVec",
-    "UseE",
-    "GroupedGemm",
-    "SupportUserArgs",
-    "Sparse",
-}
+    "Activation", "UseBias", "UseScaleAB", "UseScaleAlphaVec", "UseE", "GroupedGemm", "SupportUserArgs", "Sparse",
+}  # fmt: skip
 
 _FOR_INTEGERS = ("none", "abs", "relu", "leakyrelu", "clippedrelu", "clamp")
 _FORWARD = (*_FOR_INTEGERS, "gelu", "geluscaling", "sigmoid", "tanh", "silu", "swish")
@@ -208,12 +203,8 @@ def _constant_strides(entry: Map, indices: Indices) -> Iterator[tuple[str, int]]
     for side, own in (("A", indices.a), ("B", indices.b)):
         key = f"SetConstStride{side}"
         for pair in entry.listed(key):
-            if not (
-                isinstance(pair, list)
-                and list(map(type, pair)) == [int, int]
-                and pair[0] in own
-                and 0 <= pair[1] <= 2**48
-            ):
+            is_pair = isinstance(pair, list) and list(map(type, pair)) == [int, int]
+            if not (is_pair and pair[0] in own and 0 <= pair[1] <= MAX_STRIDE):
                 raise entry.error(f"{key} takes [index, stride] for an index of {side}, not {shown(pair)}", key)
             yield f"{side.lower()}.{own.index(pair[0])}", pair[1]
     if [2, 0] in entry.listed("SetConstStrideBias"):

@@ -106,7 +106,7 @@ def for_kind(size: Size, indices: Indices, kind: ProblemType) -> Size:
         size = IndexedSize.made(indices, extents, dict(size.strides))
     if not isinstance(size, IndexedSize) or (pack := indices.pack) == 1:
         return size
-    strides = {}
+    strides = dict[str, int]()
     for key, stride in size.strides:
         name, _, position = key.partition(".")
         strides |= {f"{name}.{int(position) + 1}": stride * pack} if name in ("a", "b") else {key: stride}

@@ -12,7 +12,7 @@ from typing import Any
 from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import InvalidInput
 from gemmsmith.formats.tensile.document import Map, shown
-from gemmsmith.formats.tensile.problem_type import TensileType
+from gemmsmith.formats.tensile.problem_type import MAX_STRIDE, TensileType
 from gemmsmith.formats.tensile.size import IndexedSize, Size
 from gemmsmith.problem.problem import MAX_SIZE
 
@@ -145,7 +145,7 @@ def _exact(value: Any, kind: TensileType) -> _Range:
     strides = []
     for name in ("A", "B", "C", "D", "Gate"):
         if value.get(f"strides{name}") is not None:
-            steps = _numbers(f"strides{name}", value[f"strides{name}"], range(1, count + 1), -1, 2**48)
+            steps = _numbers(f"strides{name}", value[f"strides{name}"], range(1, count + 1), -1, MAX_STRIDE)
             strides += [(f"{name.lower()}.{position}", step) for position, step in enumerate(steps) if step >= 0]
     sizes = _numbers("sizes", value.get("sizes"), (count,))
     return _Range(tuple((size,) for size in sizes), tuple(strides), () if kind.refusal else _pads(value, kind))
