@@ -88,7 +88,8 @@ def _completed(chance, kind, target, fixed, *, any_depth):
     wide = max(fixed.get("local_read_width", 1), fixed.get("k_interleave", 1))
     parts = fixed.get("local_split", 1) * fixed.get("shared_parts", 1)
     steps = chance.pick(1, 2, 2, 3, 4) if parts == 1 else chance.pick(1, 2)
-    fixed = {**(sides if chance.one_in(3) else {}), "tile_k": max(depth, wide, 4) * steps * parts, **fixed}
+    tile_k = min(max(depth, wide, 4) * steps * parts, 1024)
+    fixed = {**(sides if chance.one_in(3) else {}), "tile_k": tile_k, **fixed}
     if any_depth:
         del fixed["tile_k"]
     families = list(cooperative_menu(kind, target, fixed, False))

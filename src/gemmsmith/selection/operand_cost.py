@@ -11,7 +11,7 @@ _WIDENING, _EXPANDING = 5, 4
 
 class Traffic(NamedTuple):
     loaded_bytes: float
-    loads: float  # By whole waves.
+    loads: float  # By whole waves. A copy engine needs none.
     read_bytes: float  # From shared memory, counting every worker's reads.
 
 
@@ -20,7 +20,7 @@ def traffic(g: CooperativeGeometry) -> Traffic:
     for name, axis in g.carried.items():
         units = math.prod(g.stored_extent(name, each) for each in (axis, "k")) * solution.shared_parts
         loaded += units * g.kind.tensors[name].dtype.bytes
-        loads += units / g.load_width(name) / g.target.lanes
+        loads += 0 if name in g.moved else units / g.load_width(name) / g.target.lanes
         held = units / g.densities[name] if g.is_widened(name) else units
         read += held * g.shared_type(name).bytes * _sharers(g, axis)
     return Traffic(loaded, loads, read)

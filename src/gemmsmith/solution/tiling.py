@@ -11,7 +11,6 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.problem import DType, ProblemType, Tensor
 from gemmsmith.problem.dtypes import F16, F32, stored_as
 from gemmsmith.solution.folding import folded
-from gemmsmith.solution.instructions import instructions_for as instructions_for
 from gemmsmith.solution.instructions import lane_instructions_for, matrix_instructions
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.requirements import known_multiple, with_known_multiples
