@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles the few modules that are imported, so pip need not compile all of PyTorch.
+# Python compiles the few modules that are imported, and keeps them, so pip need not compile all of PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 CUDA := $(if $(shell command -v nvidia-smi),[cuda])
 

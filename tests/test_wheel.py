@@ -23,6 +23,7 @@ def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     assert [path for path in files if not (installed / path).exists()] == []
 
     command = [installed / "bin/gemmsmith", "run", "-m", "20", "-n", "24", "-k", "40", "--device", "emulator", "--json"]
-    output = subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed)})
+    environment = {**os.environ, "PYTHONPATH": str(installed), "PYTHONDONTWRITEBYTECODE": ""}
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment)
     assert json.loads(output)["passed"]
-    assert list((installed / "gemmsmith").rglob("*.pyc")) or sys.dont_write_bytecode  # It was this copy that ran.
+    assert list((installed / "gemmsmith").rglob("*.pyc"))  # It was this copy that ran.
