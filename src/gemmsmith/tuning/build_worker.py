@@ -1,12 +1,15 @@
 """What a build's worker processes do: compile a job, write its files and check it."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from gemmsmith.errors import ToolError
-from gemmsmith.runtime import open_device
+from gemmsmith.kernels import Launches
+from gemmsmith.runtime import Executable, open_device
 from gemmsmith.runtime.bundle import write_bundle
 from gemmsmith.runtime.cache import assembler_identity, generator_digest
+from gemmsmith.runtime.device import KernelSource
 from gemmsmith.runtime.emulated import EmulatedDevice
 from gemmsmith.runtime.prepared import kernel_sources
 from gemmsmith.solution import geometry
@@ -17,6 +20,16 @@ from gemmsmith.tuning.build_plan import Job
 from gemmsmith.tuning.build_report import Verdict
 from gemmsmith.tuning.build_sizes import admitted, reduced
 from gemmsmith.tuning.child import Crash
+
+
+class _Describing(EmulatedDevice):
+    """Plans launches as the emulator would, without reading the assembly, which takes a fifth of a build's time."""
+
+    def resident_groups(self, kernel: KernelSource) -> int:
+        return self.chip.compute_units
+
+    def bind(self, kernels: Mapping[str, KernelSource], launches: Launches) -> Executable:
+        return lambda *call: EmulatedDevice.bind(self, kernels, launches)(*call)
 
 
 def stamp(target: Target) -> str:
@@ -32,7 +45,7 @@ def written(job: Job, name: str, folder: Path) -> dict[str, str]:
         except ToolError as error:
             raise Crash(str(error)) from error
     example = reduced(admitted(job.sizes, job.kind, job.solution)[0], job.kind, job.solution)
-    prepared = prepare_example(job, EmulatedDevice(job.target), [example])
+    prepared = prepare_example(job, _Describing(job.target), [example])
     return checksums(write_bundle(folder, prepared, scalars_for(job, job.conditions), name))
 
 
