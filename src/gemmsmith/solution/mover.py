@@ -72,11 +72,13 @@ class MoverGeometry(CooperativeGeometry):
         """Scales and metadata go with their operand, where a stage holds whole blocks just as they are stored."""
         is_repeated = name in self.scales and self.scales[name].rows > 1 and not self.has_one_row(name)
         is_whole = (self.stored_per_element(name, "k") * self.stage_k).denominator == 1
-        return is_whole and not (is_repeated or self.skips_shared(name) or self.kind.tensors[name].backwards)
+        is_readable = not (self.kind.tensors[name].backwards or self.converts(name))
+        return is_whole and is_readable and not (is_repeated or self.skips_shared(name))
 
-    def converts(self, side: str) -> bool:
-        factor = self.kind.factor_types["ab".index(side)]
-        return not self.kind.tensors[side].dtype is stored_as(factor) is stored_as(self.shared_type(side))
+    def converts(self, name: str) -> bool:
+        stored = self.kind.tensors[name].dtype
+        factor = self.kind.factor_types["ab".index(name)] if name in AXIS_OF else stored
+        return not stored is stored_as(factor) is stored_as(self.shared_type(name))
 
     def can_pack(self, side: str) -> bool:
         return density(self.declared, side) == 1 and self.declared.batching not in UNPACKABLE_BATCHINGS
