@@ -145,10 +145,14 @@ class RingGeometry(Tiling):
         return span if span % 8 == 0 else 1  # Threads start at up to 7 along either axis.
 
     @property
-    def consumer_words(self) -> int:
+    def scale_words(self) -> int:
+        """The scales that a thread reads for each run of K."""
         scaled = [side for side in "ab" if self.kind.scales(side)]
-        scales = sum(len({x // self.scale_span(s) for x in self.accumulator.offsets(AXIS_OF[s])}) for s in scaled)
-        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0) + scales
+        return sum(len({x // self.scale_span(s) for x in self.accumulator.offsets(AXIS_OF[s])}) for s in scaled)
+
+    @property
+    def consumer_words(self) -> int:
+        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0) + self.scale_words
 
     @property
     def even_registers(self) -> int:
