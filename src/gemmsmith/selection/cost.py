@@ -1,12 +1,16 @@
 """A model of a solution's running time, small enough to read. The copy-engine loop's part is in `ring_cost`."""
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem import Problem
 from gemmsmith.selection import ring_cost
 from gemmsmith.selection.operand_cost import decoding_cycles, traffic
-from gemmsmith.solution import CooperativeGeometry, Geometry
+from gemmsmith.selection.ring_demands import Sizes, Traits, sizes, traits
+from gemmsmith.solution import CooperativeGeometry, Geometry, RingGeometry
 from gemmsmith.solution.schedule import Schedule, schedule
 from gemmsmith.targets import Chip
 
@@ -29,8 +33,8 @@ def resident_groups(g: Geometry, chip: Chip) -> int:
 
 
 def tensor_bytes(problem: Problem, name: str) -> int:
-    tensor, sizes = problem.type.tensors[name], problem.stored_sizes(name)
-    return math.prod(sizes[axis] for axis in (*tensor.axes, "batch")) * tensor.dtype.bytes
+    tensor, stored = problem.type.tensors[name], problem.stored_sizes(name)
+    return math.prod(stored[axis] for axis in (*tensor.axes, "batch")) * tensor.dtype.bytes
 
 
 def dram_microseconds(problem: Problem, chip: Chip) -> float:
@@ -39,15 +43,29 @@ def dram_microseconds(problem: Problem, chip: Chip) -> float:
 
 
 def estimate_microseconds(problem: Problem, g: Geometry, chip: Chip) -> float:
-    resident, dram = resident_groups(g, chip), dram_microseconds(problem, chip)
-    plan = schedule(problem, g, resident)
-    if isinstance(g, CooperativeGeometry):
-        main = _cooperative_microseconds(problem, g, plan, resident, chip, dram)
-    else:
-        main = ring_cost.microseconds(ring_cost.demands(problem, g, plan, resident, dram), ring_cost.Rates())
-    packed = [tensor_bytes(problem, side) for side in "ab" if g.solution.of("pack", side)]
+    return estimates(problem, [g], chip)[0]
+
+
+def estimates(problem: Problem, geometries: Sequence[Geometry], chip: Chip) -> list[float]:
+    rings, dram = [g for g in geometries if isinstance(g, RingGeometry)], dram_microseconds(problem, chip)
+    of_rings = iter(ring_cost.microseconds(*ring_tables(problem, rings, chip)).tolist() if rings else ())
     rate = PACK_BANDWIDTH_SHARE * chip.memory_gb_per_s * 1e3
-    return main + sum(LAUNCH_MICROSECONDS / 2 + 2 * size / rate for size in packed)
+    packing = {side: LAUNCH_MICROSECONDS / 2 + 2 * tensor_bytes(problem, side) / rate for side in "ab"}
+
+    def main(g: Geometry) -> float:
+        if isinstance(g, RingGeometry):
+            return float(next(of_rings))
+        resident = resident_groups(g, chip)
+        return _cooperative_microseconds(problem, g, schedule(problem, g, resident), resident, chip, dram)
+
+    return [main(g) + sum(packing[side] for side in "ab" if g.solution.of("pack", side)) for g in geometries]
+
+
+def ring_tables(problem: Problem, rings: Sequence[RingGeometry], chip: Chip) -> tuple[Traits, Sizes]:
+    """With an array entry for each kernel."""
+    dram = dram_microseconds(problem, chip)
+    launches = [sizes(problem, g, resident_groups(g, chip) // g.solution.occupancy, dram) for g in rings]
+    return Traits._make(np.array([*map(traits, rings)], float).T), Sizes._make(np.array(launches, float).T)
 
 
 def _cooperative_microseconds(

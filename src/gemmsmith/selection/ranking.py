@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,22 @@ from gemmsmith import settings
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.selection.cooperative_menu import cooperative_menu
-from gemmsmith.selection.cost import estimate_microseconds, resident_groups
+from gemmsmith.selection.cost import estimates, resident_groups
+from gemmsmith.selection.divisions import STREAM_K, deepest_split, is_worth_streaming, split
 from gemmsmith.selection.menu import Family, Fields
 from gemmsmith.selection.mover_menu import mover_menu
-from gemmsmith.selection.ring_menu import ring_menu
+from gemmsmith.selection.repertoire import STREAM_K_GAIN, Division, range_end, repertoire
+from gemmsmith.selection.ring_menu import fixes_shape, ring_menu
 from gemmsmith.selection.tile_order import best_mapping
-from gemmsmith.solution import CooperativeGeometry, Geometry, Solution, geometry
+from gemmsmith.solution import CooperativeGeometry, Geometry, RingGeometry, Solution, geometry
 from gemmsmith.solution.schedule import schedule, slot_bytes
 from gemmsmith.targets import Chip, Target
 
 INVARIANT_ROWS = 256  # A batch-invariant product is always given the solution for this M.
 _SPLIT_FIELDS = ("split_k", "stream_k", "cluster_k")
+_DIVISIONS: tuple[Division, ...] = ("", "split_k", "stream_k")
+
+Items = tuple[tuple[str, Any], ...]
 
 
 def ranked(
@@ -34,26 +39,43 @@ def ranked(
     chip, fixed, limit = chip or target.chip, fixed or {}, settings.workspace_limit_bytes()
     if problem.type.batch_invariant:
         problem = replace(problem, m=INVARIANT_ROWS, batch=min(problem.batch, 1))
-    costs: dict[Solution, float] = {}
-    for base in _buildable(problem.type, target, tuple(sorted(fixed.items())), broad):
-        for changes in _divisions(problem, base, chip, fixed, broad):
+    items, found = tuple(sorted(fixed.items())), dict[Solution, Geometry]()
+    menu = _buildable(problem.type, target, items, broad)
+    # For a batch-invariant product, a split chosen at one M could outgrow the workspace at another.
+    may_divide = not (any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant)
+    usual = None if broad else _repertoire(replace(problem, m=1), range_end(problem.m), target, chip, items, may_divide)
+    for place, base in enumerate(menu):
+        wanted = _DIVISIONS if may_divide else ("",)
+        if usual and isinstance(base, RingGeometry):
+            wanted = tuple(division for division in wanted if (place, division) in usual)
+        for changes in _divided(problem, base, chip, wanted, broad):
             try:
                 g = geometry(problem.type, replace(base.solution, **{**changes, **fixed}), target) if changes else base
                 plan = schedule(problem, g, resident := resident_groups(g, chip))
             except Unsupported:
                 continue
             if plan.slots * slot_bytes(g) <= limit or not changes:
-                order: Fields = (
-                    {} if "mapping" in fixed else {"mapping": best_mapping(problem, g, plan, resident, chip)}
-                )
-                costs[replace(g.solution, **order)] = estimate_microseconds(problem, g, chip)
-    if not costs:
+                mapping = fixed["mapping"] if "mapping" in fixed else best_mapping(problem, g, plan, resident, chip)
+                found[replace(g.solution, mapping=mapping)] = g
+    if not found:
         raise Unsupported("the problem has more tiles than one launch can count; split it into several calls")
+    costs = dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
     return sorted(costs, key=costs.__getitem__)
 
 
+@functools.lru_cache(maxsize=1024)
+def _repertoire(
+    problem: Problem, end: int, target: Target, chip: Chip, items: Items, may_divide: bool
+) -> set[tuple[int, Division]] | None:
+    """None where a caller has fixed the kernel's shape, or M does not vary, so that there is nothing to bound."""
+    rings = [g for g in _buildable(problem.type, target, items, False) if isinstance(g, RingGeometry)]
+    if not rings or fixes_shape(dict(items)) or problem.type.batch_invariant:
+        return None
+    return repertoire(problem, end, rings, chip, may_divide=may_divide)
+
+
 @functools.lru_cache(maxsize=256)
-def _buildable(kind: ProblemType, target: Target, items: tuple[tuple[str, Any], ...], broad: bool) -> list[Geometry]:
+def _buildable(kind: ProblemType, target: Target, items: Items, broad: bool) -> list[Geometry]:
     """One geometry for each family of the menus. If there is none, the commonest refusal is raised."""
     fixed, found, refusals = dict(items), dict[Solution, Geometry](), Counter[str]()
     menus = {"copy_engine": mover_menu if target.copy_engine == "tdm" else ring_menu, "cooperative": cooperative_menu}
@@ -103,24 +125,20 @@ def _is_comfortable(g: Geometry) -> bool:
     return words <= min(g.target.registers, g.target.registers_per_unit // g.threads) - 16
 
 
-def _divisions(problem: Problem, g: Geometry, chip: Chip, fixed: Mapping[str, Any], broad: bool) -> Iterator[Fields]:
-    """Ways of dividing K that suit this size."""
-    yield {}
-    if any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant:
-        return  # For a batch-invariant product, a split chosen at one M could outgrow the workspace at another.
+def _divided(problem: Problem, g: Geometry, chip: Chip, wanted: Sequence[Division], broad: bool) -> Iterator[Fields]:
+    """Those of the wanted ways of dividing K that suit this size."""
+    if "" in wanted:
+        yield {}
+    if not any(wanted):
+        return
     resident = resident_groups(g, chip)
     try:
         plan = schedule(problem, g, resident)
     except Unsupported:
         return
-    workers = max(1, resident // g.solution.cluster)
-    most = min(workers // max(plan.tiles, 1), plan.chunks // 4, 64)
-    if most > 1 and not g.solution.ping_pong:
-        for split in {most, max(2, most // 2)}:
-            # With every tile in flight at once the operands are read once, and L2 is better spent on the partial sums.
-            streamed = {"store": "remap", "evict_first": "ab"} if g.solution.store == "bulk" else {}
-            yield {"split_k": split, **streamed}
-    idle = -plan.tiles % workers  # In the last round. Split tiles share no reads, so a small gap is not worth closing.
-    worthwhile = 0 if broad else 0.02 if isinstance(g, CooperativeGeometry) else 0.06
-    if idle > worthwhile * plan.tiles and plan.chunks >= 8 and g.solution.cluster_k == 1:
-        yield {"stream_k": 3, "stream_k_rounds": 0}
+    counts = plan.tiles, plan.chunks, max(1, resident // g.solution.cluster)
+    if "split_k" in wanted and (most := int(deepest_split(*counts))) > 1 and not g.solution.ping_pong:
+        yield from (split(g.solution, slices) for slices in {most, max(2, most // 2)})
+    least_gain = 0 if broad else 0.02 if isinstance(g, CooperativeGeometry) else STREAM_K_GAIN
+    if "stream_k" in wanted and is_worth_streaming(*counts, least_gain) and g.solution.cluster_k == 1:
+        yield STREAM_K

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmsmith.problem import Problem
 from gemmsmith.problem.expression import walk
 from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.ring import LINE_BYTES
@@ -166,3 +167,17 @@ def demands(t: Traits, s: Sizes) -> Demands:
         met_parts=t.meets * area * 4 / KIB * np.where(t.is_stream_k, 1 + places / np.maximum(split, 1), s.split_k),
         partial_megabytes=t.has_finishing * s.split_k * s.m * s.n * np.where(s.is_ragged, 1, s.batch) * 4 / MB,
     )
+
+
+def sizes(problem: Problem, g: RingGeometry, units: int, dram_microseconds: float) -> Sizes:
+    crooked = [_straddles_lines(problem, g, side) for side in "ab"]
+    division = g.solution.split_k, g.solution.stream_k_rounds
+    shape = (max(size, 1) for size in (problem.m, problem.n, problem.k, problem.batch))
+    return Sizes._make((*shape, bool(g.kind.ragged_axis), *crooked, *division, units, dram_microseconds))
+
+
+def _straddles_lines(problem: Problem, g: RingGeometry, side: str) -> bool:
+    """Rows are taken to be dense."""
+    tensor = g.kind.tensors[side]
+    row = 0 if g.solution.of("pack", side) else problem.sizes[tensor.fastest]
+    return math.gcd(row, g.solution.tile(tensor.fastest)) * tensor.dtype.bytes % LINE_BYTES != 0

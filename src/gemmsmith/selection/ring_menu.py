@@ -75,6 +75,10 @@ def _every_form() -> Iterator[Form]:
         yield Form(m, n, m // 64, False, (1, 1, split), lines, occupancy, skinny=True)
 
 
+def fixes_shape(fixed: Mapping[str, Any]) -> bool:
+    return any(name.startswith(("tile", "workers", "cluster", "instruction", "ping", "swap")) for name in fixed)
+
+
 def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool) -> Menu:
     available = ring_instructions(kind, target, swap=kind.sparse == "b")
     if not available and fixed.get("loop") != "copy_engine":
@@ -83,8 +87,7 @@ def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad
     usual = (*_USUAL, *(_PROMOTED if instruction.short_accumulator else ()))
     if kind.ragged_axis:  # Measured: two workers on one tile of 128 rows lose a tenth to ping-pong on uneven groups.
         usual = tuple(form for form in usual if (form.rows, form.workers) != (128, 2) or form in _PROMOTED)
-    shaped = any(name.startswith(("tile", "workers", "cluster", "instruction", "ping", "swap")) for name in fixed)
-    for form in (*usual, *_every_form()) if broad or shaped else usual:
+    for form in (*usual, *_every_form()) if broad or fixes_shape(fixed) else usual:
         if kind.ragged_axis and form.cluster[2] > 1 and "cluster_k" not in fixed:
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:

@@ -64,7 +64,7 @@ def _tensors(row: Row) -> Tensors:
     return t
 
 
-def _graph_timer(side: Side, sets: Sequence[Tensors], calls: int, stream: Any) -> Timer:
+def graph_timer(side: Side, sets: Sequence[Tensors], calls: int, stream: Any) -> Timer:
     graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -86,7 +86,7 @@ def _graph_timer(side: Side, sets: Sequence[Tensors], calls: int, stream: Any) -
     return replay
 
 
-def _is_correct(row: Row, t: Tensors) -> bool:
+def is_correct(row: Row, t: Tensors) -> bool:
     kind, wide = row.problem.type, torch.complex128 if t["a"].is_complex() else torch.float64
     ends = t["offsets"].tolist() if row.groups else [row.m]
     strip = max(1, CHECKED_ELEMENTS // (row.n * row.batch))
@@ -104,7 +104,7 @@ def _is_correct(row: Row, t: Tensors) -> bool:
     return True
 
 
-def _input_sets(row: Row) -> list[Tensors]:
+def input_sets(row: Row) -> list[Tensors]:
     torch.manual_seed(0)
     first = _tensors(row)
     size = sum(tensor.nbytes for tensor in first.values())
@@ -114,8 +114,8 @@ def _input_sets(row: Row) -> list[Tensors]:
     ]
 
 
-def _calls_for(side: Side, sets: Sequence[Tensors], stream: Any) -> int:
-    return calls_per_graph(_graph_timer(side, sets, len(sets), stream)(), len(sets))
+def calls_for(side: Side, sets: Sequence[Tensors], stream: Any) -> int:
+    return calls_per_graph(graph_timer(side, sets, len(sets), stream)(), len(sets))
 
 
 def _peer_timers(row: Row, sets: Sequence[Tensors], stream: Any) -> dict[object, Timer]:
@@ -123,7 +123,7 @@ def _peer_timers(row: Row, sets: Sequence[Tensors], stream: Any) -> dict[object,
     for index, peer in enumerate(peers(row, sets[0]["offsets"].tolist() if row.groups else [])):
         for library in LIBRARIES:
             with vendor_library(library, row):
-                timers[index, library] = _graph_timer(peer, sets, _calls_for(peer, sets, stream), stream)
+                timers[index, library] = graph_timer(peer, sets, calls_for(peer, sets, stream), stream)
     return timers
 
 
@@ -133,7 +133,7 @@ def fastest_peer(row: Row, device: int) -> Timer | None:
         return None
     torch.cuda.set_device(device)
     try:
-        timers = _peer_timers(row, _input_sets(row), torch.cuda.Stream())
+        timers = _peer_timers(row, input_sets(row), torch.cuda.Stream())
     except RuntimeError:
         return None
     medians = interleaved_medians(timers, rounds=3)
@@ -141,15 +141,15 @@ def fastest_peer(row: Row, device: int) -> Timer | None:
 
 
 def measure(row: Row, sides: Mapping[str, Side]) -> Measurement:
-    sets, stream = _input_sets(row), torch.cuda.Stream()
+    sets, stream = input_sets(row), torch.cuda.Stream()
     timers = _peer_timers(row, sets, stream)
-    timers |= {name: _graph_timer(side, sets, _calls_for(side, sets, stream), stream) for name, side in sides.items()}
+    timers |= {name: graph_timer(side, sets, calls_for(side, sets, stream), stream) for name, side in sides.items()}
     medians, correct = interleaved_medians(timers, ROUNDS), True
     for name in sides:  # The very graph that was timed must fill a poisoned output.
         for output in row.problem.type.outputs:
             sets[-1][output].fill_(-(2**31) if row.out_dtype == "i32" else math.nan)
         timers[name]()
-        correct &= _is_correct(row, sets[-1])
+        correct &= is_correct(row, sets[-1])
     ours = {name: medians.pop(name) for name in sides}
     return Measurement(row, min(medians.values()), ours, correct)
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -45,17 +45,17 @@ def launch_config(signature: Signature, groups: int, *, overlapping: bool) -> An
     return config
 
 
-def _map_encoder(description: TensorMap, destination: int) -> Callable[[int], None]:
+def _map_encoder(description: TensorMap, destinations: Sequence[int]) -> Callable[[int], None]:
     """The driver's choices inside a descriptor may depend on the address, so it encodes one for each.
 
     An allocator hands out the same few addresses again and again, so those are remembered.
     """
     known: dict[int, bytes] = {}
-    place = (ctypes.c_char * PARAM_BYTES["tensor_map"]).from_address(destination)
+    places = [(ctypes.c_char * PARAM_BYTES["tensor_map"]).from_address(each) for each in destinations]
     rank, encode = len(description.extents), raw("cuTensorMapEncodeTiled")
     address = _POINTER()
     arguments = (
-        _POINTER(destination),
+        _POINTER(destinations[0]),
         _ELEMENT_CODES[description.element_bytes],
         rank,
         address,
@@ -70,15 +70,15 @@ def _map_encoder(description: TensorMap, destination: int) -> Callable[[int], No
     )
 
     def write(base: int) -> None:
-        if base in known:
-            place.raw = known[base]
-            return
-        address.value = base + description.base.offset
-        if status := encode(*arguments):
-            raise failure(status, f"describing {description.base.name} to the copy engine")
-        if len(known) == REMEMBERED_ADDRESSES:
-            known.clear()
-        known[base] = place.raw
+        if (encoded := known.get(base)) is None:
+            address.value = base + description.base.offset
+            if status := encode(*arguments):
+                raise failure(status, f"describing {description.base.name} to the copy engine")
+            if len(known) == REMEMBERED_ADDRESSES:
+                known.clear()
+            encoded = known[base] = places[0].raw
+        for place in places:
+            place.raw = encoded
 
     return write
 
@@ -94,15 +94,16 @@ class _Step:
         addresses = self.config.getPtr(), int(function), ctypes.addressof(self.table), None
         self.start = functools.partial(raw("cuLaunchKernelEx"), *map(_POINTER, addresses))
         self.writers: list[tuple[str, Callable[[int], None]]] = []
-        self.numbers = []
+        self.numbers, maps = [], dict[TensorMap, list[int]]()
         for param in signature.params:
             argument = launch.arguments.get(param.name)
             if isinstance(argument, TensorMap):
-                self.writers.append((argument.base.name, _map_encoder(argument, start + param.offset)))
+                maps.setdefault(argument, []).append(start + param.offset)
             elif isinstance(argument, Ref):
                 self.writers.append((argument.name, self._pointer_writer(start + param.offset, argument.offset)))
             else:
                 self.numbers.append(param)
+        self.writers += [(each.base.name, _map_encoder(each, places)) for each, places in maps.items()]
 
     @staticmethod
     def _pointer_writer(destination: int, offset: int) -> Callable[[int], None]:

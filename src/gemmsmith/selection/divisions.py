@@ -1,0 +1,25 @@
+"""Which ways of dividing K suit a size. The counts may be arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from gemmsmith.selection.menu import Fields
+from gemmsmith.solution import Solution
+
+STREAM_K: Fields = {"stream_k": 3, "stream_k_rounds": 0}
+
+
+def deepest_split(tiles: Any, chunks: Any, workers: Any) -> Any:
+    """The most slices that are all resident together, and still of four chunks each."""
+    return np.minimum(np.minimum(workers // np.maximum(tiles, 1), chunks // 4), 64)
+
+
+def is_worth_streaming(tiles: Any, chunks: Any, workers: Any, least_gain: float) -> Any:
+    """Split tiles share no reads, so a small gap in the last round is not worth closing."""
+    return (-tiles % workers > least_gain * tiles) & (chunks >= 8)
+
+
+def split(solution: Solution, slices: int) -> Fields:
+    """With every tile in flight at once the operands are read once, and L2 is better spent on the partial sums."""
+    return {"split_k": slices, **({"store": "remap", "evict_first": "ab"} if solution.store == "bulk" else {})}
