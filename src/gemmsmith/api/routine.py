@@ -64,7 +64,7 @@ class Routine:
         problem, launches = self.lowered.problem, math.prod(axis.size for axis in self.lowered.batches.outer)
         check_emulated_work([problem], self.device, self.asked_device, launches)
         run = self._repeated() if launches > 1 else self.prepared.run
-        if not (path := settings.record_file()):
+        if problem.type.contraction or not (path := settings.record_file()):  # A record cannot hold its strides.
             return run
         from gemmsmith.formats.workloads.recording import call_counter
 

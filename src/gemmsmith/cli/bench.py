@@ -11,7 +11,8 @@ from rich.console import Console
 from typer import Argument, Option
 
 import gemmsmith
-from gemmsmith.cli.options import JsonFlag, SetFlag, finish, parse_settings
+from gemmsmith.cli.options import SetFlag, parse_settings
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.errors import DeviceError, InvalidInput, ToolError
 from gemmsmith.runtime import open_device, prepare
 from gemmsmith.runtime.tuned import Tuned
