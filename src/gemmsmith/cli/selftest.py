@@ -16,10 +16,12 @@ from gemmsmith.runtime import Device, open_device, prepare
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.host import check, mistakes, sample_call, scalar_arguments
 
-_TYPES = ("bf16", "f16", "f32", "tf32", "f64", "i8", "c64", "e4m3", "e5m2fnuz")
+_TYPES = ("bf16", "f16", "f32", "tf32", "f64", "i8", "c64", "e4m3", "e5m2fnuz", "mxfp8", "mxfp6", "mxfp4")
 _CASES: dict[str, dict[str, Any]] = {
     **{dtype: {"dtype": dtype} for dtype in _TYPES},
     **{f"layout {layout}": {"layout": layout} for layout in ("rrr", "crc", "ccr")},
+    "block scales": {"dtype": "e4m3_1x128", "dtype_b": "e4m3_128x128"},
+    "sparse": {"sparse": "b"},
     "odd sizes": {"m": 67, "n": 35, "k": 133},
     "one row": {"m": 1},
     "batch": {"batch": 3, "m": 72},

@@ -44,6 +44,7 @@ def type_label(kind: ProblemType) -> str:
     steps = ["alpha"] * epilogue.alpha + [*epilogue.tensors, *(each.name for each in epilogue.activations)]
     output = f">{kind.d.dtype}" * (kind.d.dtype.name != factors)
     batching = [kind.batching] * (kind.batching not in ("single", "strided"))
+    batching += [f"{each.a},{each.b}->{each.d}" for each in [kind.contraction] if each]
     return " ".join([factors + output, kind.layout, *batching, *steps])
 
 
