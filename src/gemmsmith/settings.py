@@ -1,6 +1,7 @@
-"""The environment variables that gemmsmith reads."""
+"""The environment variables that gemmsmith reads. One that is empty counts as unset."""
 
 import os
+import re
 from pathlib import Path
 
 from gemmsmith.errors import InvalidInput
@@ -9,15 +10,28 @@ MIB = 2**20
 
 
 def _mebibytes(name: str, default: int) -> int:
-    text = os.environ.get(name, str(default))
-    if not text.isdecimal():
-        raise InvalidInput(f"{name}={text!r} must be a whole number of MiB, such as {default}")
+    text = os.environ.get(name, "").strip() or str(default)
+    if not re.fullmatch(r"[0-9]{1,12}", text):
+        raise InvalidInput(f"{name}={text!r:.40} must be a whole number of MiB, such as {default}")
     return int(text) * MIB
 
 
+def _expanded(text: str) -> Path:
+    """No shell expands the ~ in a Dockerfile, a service's settings or `os.environ`."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise InvalidInput(
+            f"{text} needs a home folder, and there is none; set HOME, or set GEMMSMITH_CACHE and use full paths"
+        ) from None
+
+
+def _path(name: str) -> Path | None:
+    return _expanded(text) if (text := os.environ.get(name)) else None
+
+
 def cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("GEMMSMITH_CACHE") or base / "gemmsmith")
+    return _path("GEMMSMITH_CACHE") or (_path("XDG_CACHE_HOME") or _expanded("~/.cache")) / "gemmsmith"
 
 
 def cache_limit_bytes() -> int:
@@ -29,17 +43,17 @@ def workspace_limit_bytes() -> int:
 
 
 def library_paths() -> list[Path]:
-    return [Path(path) for path in os.environ.get("GEMMSMITH_LIBRARY", "").split(os.pathsep) if path]
+    return [_expanded(path) for path in os.environ.get("GEMMSMITH_LIBRARY", "").split(os.pathsep) if path]
 
 
 def record_file() -> Path | None:
-    return Path(path) if (path := os.environ.get("GEMMSMITH_RECORD")) else None
+    return _path("GEMMSMITH_RECORD")
 
 
 def llvm_folder() -> Path | None:
     """Holds `clang` and `ld.lld`, to use instead of those in the ziglang package."""
-    return Path(folder) if (folder := os.environ.get("GEMMSMITH_LLVM")) else None
+    return _path("GEMMSMITH_LLVM")
 
 
 def ptxas() -> Path | None:
-    return Path(path) if (path := os.environ.get("GEMMSMITH_PTXAS")) else None
+    return _path("GEMMSMITH_PTXAS")

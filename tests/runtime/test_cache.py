@@ -116,21 +116,49 @@ def test_the_least_recently_used_go_at_the_size_limit(folder, monkeypatch):
 
 
 def test_drafts_of_killed_processes_and_old_sources_are_cleared(folder):
-    fetch()
-    for name in ("old.draft", "live.draft"):
+    folder.mkdir(0o700)
+    for name in ("tmp00000old.draft", "tmp0000live.draft"):
         (folder / name).mkdir()
-    os.utime(folder / "old.draft", (0, 0))
+    os.utime(folder / "tmp00000old.draft", (0, 0))
     fetch("other")
-    assert [path.name for path in folder.glob("*.draft")] == ["live.draft"]
+    assert [path.name for path in folder.glob("*.draft")] == ["tmp0000live.draft"]
     for number in range(cache.KEPT_SOURCES + 4):
-        os.utime(latest := cache.source_folder(str(number)), (0, number))
+        os.utime(latest := cache.source_folder(f"{number:012x}"), (0, number))
     assert len(list(latest.parent.iterdir())) == cache.KEPT_SOURCES
     assert latest.exists()
 
 
-def test_a_folder_that_others_can_write_is_refused(folder):
+def test_the_users_own_files_in_the_folder_are_never_deleted(folder, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_CACHE_MIB", "0")
+    own = [folder / "linux.kernel", folder / "paper.draft" / "text", folder / "sources" / "project" / "main.c"]
+    for path in own:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.write_text("mine")
+        os.utime(path.parent, (0, 0))
+    fetch()
+    for number in range(cache.KEPT_SOURCES + 1):
+        cache.source_folder(f"{number:012x}")
+    assert [path.read_text() for path in own] == ["mine"] * 3
+
+
+def test_settings_as_a_container_gives_them(tmp_path, monkeypatch):
+    for name, text in {"HOME": str(tmp_path), "GEMMSMITH_CACHE": "~/kernels", "GEMMSMITH_CACHE_MIB": ""}.items():
+        monkeypatch.setenv(name, text)
+    fetch()
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", failing(KeyError()))
+    with pytest.raises(Error, match="needs a home folder"):
+        fetch()
+    monkeypatch.setenv("GEMMSMITH_CACHE", str(tmp_path / "kernels"))
+    assert not fetch()
+
+
+@pytest.mark.parametrize("mode", [0o707, 0o770])
+def test_a_folder_that_others_can_write_is_refused(folder, monkeypatch, mode):
     folder.mkdir()
-    folder.chmod(0o777)
+    folder.chmod(mode)
+    monkeypatch.setattr(os, "getgid", lambda: os.getuid() + 1)
     with pytest.raises(Error, match="folder of your own"):
         fetch()
 

@@ -8,7 +8,9 @@ and it appears by an atomic rename. Nothing in it is unpickled.
 import functools
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -29,11 +31,17 @@ from gemmsmith.solution import Geometry
 from gemmsmith.targets import Target
 
 _GENERATOR = ("problem", "targets", "ir", "solution", "kernels", "backends")
-SUFFIX = ".kernel"
 KEPT_SOURCES = 16
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, Error)
+OVERSHOOT = 0.01  # Trimming lists every entry, so after its first write a process waits for this share of the limit.
 ABANDONED_SECONDS = 3600  # A draft this old belongs to a process that was killed.
-_DRAFT = ".draft"
+# The folder may hold the user's own files too, so only names like ours are ever deleted.
+_ENTRY, _DRAFT, _SOURCES = (
+    re.compile(r"[0-9a-f]{40}\.kernel"),
+    re.compile(r"tmp\w{8}\.draft"),
+    re.compile(r"[0-9a-f]{12}"),
+)
+_untrimmed: dict[Path, float] = {}  # Bytes that this process has written to each folder since it trimmed it.
 
 
 @functools.cache
@@ -61,7 +69,7 @@ def kernel_key(g: Geometry, role: str) -> str:
 
 def cached(key: str, target: Target, compile: Callable[[], CompiledKernel]) -> CompiledKernel:
     name = hashlib.sha256(f"{key} {generator_digest()} {assembler_identity(target)}".encode()).hexdigest()[:40]
-    path = _private_folder() / (name + SUFFIX)
+    path = _private_folder() / f"{name}.kernel"
     with suppress(*_DAMAGE):  # Absent or damaged: build it again.
         return _read(path)
     try:
@@ -74,7 +82,10 @@ def cached(key: str, target: Target, compile: Callable[[], CompiledKernel]) -> C
         _write(path, kernel)
     except OSError as error:
         raise _unusable(path.parent, error) from error
-    _trim(path.parent)
+    _untrimmed[path.parent] = _untrimmed.get(path.parent, math.inf) + len(kernel.source) + len(kernel.binary)
+    if _untrimmed[path.parent] > OVERSHOOT * settings.cache_limit_bytes():
+        _untrimmed[path.parent] = 0
+        _trim(path.parent)
     return kernel
 
 
@@ -87,7 +98,8 @@ def source_folder(key: str) -> Path:
     except OSError as error:
         raise _unusable(parent.parent, error) from error
     with suppress(FileNotFoundError):
-        for old in sorted(parent.iterdir(), key=lambda folder: -folder.stat().st_mtime_ns)[KEPT_SOURCES:]:
+        ours = (folder for folder in parent.iterdir() if _SOURCES.fullmatch(folder.name))
+        for old in sorted(ours, key=lambda folder: -folder.stat().st_mtime_ns)[KEPT_SOURCES:]:
             shutil.rmtree(old, ignore_errors=True)
     return parent / key[:12]
 
@@ -103,11 +115,18 @@ def _private_folder() -> Path:
         status = folder.stat()
     except OSError as error:
         raise _unusable(folder, error) from error
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o002):
+    if os.name == "posix" and _others_can_write(status):
         raise ToolError(
-            f"others could put code in the kernel cache {folder}; set GEMMSMITH_CACHE to a folder of your own"
+            f"others could put code in the kernel cache {folder}; "
+            "`chmod go-w` it, or set GEMMSMITH_CACHE to a folder of your own"
         )
     return folder
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    """Many systems give each user a group of their own, numbered alike, and let it write to every new folder."""
+    is_own_group = status.st_gid == os.getgid() == os.getuid()
+    return status.st_uid != os.getuid() or bool(status.st_mode & (0o002 if is_own_group else 0o022))
 
 
 def _read(path: Path) -> CompiledKernel:
@@ -125,7 +144,7 @@ def _read(path: Path) -> CompiledKernel:
 
 
 def _write(path: Path, kernel: CompiledKernel) -> None:
-    with tempfile.TemporaryDirectory(_DRAFT, dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(".draft", dir=path.parent) as scratch:
         with zipfile.ZipFile(Path(scratch, "entry"), "w") as entry:
             entry.writestr(
                 "kernel.json", json.dumps({"signature": to_record(kernel.signature), "registers": kernel.registers})
@@ -141,9 +160,9 @@ def _trim(folder: Path) -> None:
     entries = []
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
-            if entry.name.endswith(SUFFIX):
+            if _ENTRY.fullmatch(entry.name):
                 entries.append((entry.stat(), Path(entry)))
-            elif entry.name.endswith(_DRAFT) and entry.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+            elif _DRAFT.fullmatch(entry.name) and entry.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                 shutil.rmtree(entry, ignore_errors=True)
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         room -= status.st_size
