@@ -69,6 +69,13 @@ def test_a_matrix_result_needs_its_wait_states(target, states):
     assert f"needs {states} wait states" in fault.detail
 
 
+@pytest.mark.parametrize("register", ["v8", "v16", "v24", "v32"])
+def test_no_operand_of_a_running_wmma_may_be_overwritten(register):
+    body = "v_wmma_f32_16x16x32_f16 v[8:15], v[16:23], v[24:31], v[32:39]\n{}v_mov_b32 " + register + ", 0"
+    assert finding(body.format("v_nop\n" * 4), target="gfx1250") is None
+    assert place(finding(body.format("v_nop\n" * 3 + "s_nop 7\n"), target="gfx1250")) == ("hazard", 6, 0, 0)
+
+
 def test_an_f64_multiply_on_gfx90a_does_not_hide_a_fresh_address():
     body = "v_mov_b32 v1, 0\nv_mfma_f64_16x16x4f64 v[8:15], v[2:3], v[2:3], 0\n{}\nds_read_b32 v4, v1"
     assert finding(body.format("s_nop 0"), target="gfx90a") is None

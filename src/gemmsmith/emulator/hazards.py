@@ -114,7 +114,9 @@ def _rdna_distance(chip: Chip, first: Step, second: Step) -> int:
         distance = first.multiply.passes
         if second.multiply:
             return distance + 1 if first.writes & second.multiply.factors else 0
-        clash = first.writes & (second.reads | second.writes) or first.multiply.factors & second.writes
+        # LLVM leaves C out, which is reported to give wrong results (llvm-project issue 222932).
+        inputs = first.multiply.factors | first.multiply.addend
+        clash = first.writes & (second.reads | second.writes) or inputs & second.writes
         return distance if clash else 0
     if chip.transcendental_hazard:
         return _TRANSCENDENTAL_WINDOW if first.writes & second.reads else 0
@@ -178,7 +180,7 @@ class Pipeline:
         self._last = step
         if step.reach:
             m = step.multiply
-            kept = step.held if not m else m.addend if self._is_gfx9 else m.factors
+            kept = step.held if not m else m.addend if self._is_gfx9 else m.addend | m.factors
             self._recent.append((step, self._now, step.writes | kept))
 
     def _needed(self, first: Step, second: Step) -> int:
