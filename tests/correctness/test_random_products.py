@@ -1,9 +1,11 @@
 """Seeded random products against the float64 reference. `benchmarks/stress.py` runs many more."""
 
+from functools import partial
+
 import pytest
-from correctness.cases import SPLITS, TYPES, Family
+from correctness.cases import SPLITS, TYPES, Family, first_buildable
 from correctness.devices import COPY_ENGINE, on
-from correctness.families import HOPPER_FORMS
+from correctness.families import HOPPER_FORMS, random_family
 
 from gemmsmith.problem import Epilogue
 
@@ -49,3 +51,9 @@ def test_every_form_of_the_copy_engine_loop(device, form):
         check(
             Family.first_buildable(f"{form} {types}", device, types=types, batching=batching, aligned=True, fixed=fixed)
         )
+
+
+@on("gfx950", gpu=("sm_90a",))
+@pytest.mark.parametrize("kind", ["encoded", "contraction"])
+def test_the_other_kinds_that_the_stress_run_draws(device, kind):
+    check(first_buildable(partial(random_family, kinds=[kind]), kind, device))

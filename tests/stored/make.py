@@ -11,9 +11,12 @@ import shutil
 import tempfile
 import typing
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from correctness.cases import TYPES, Chance, random_parameters, random_type
+from correctness.cases import SPLITS, TYPES, Chance, first_buildable, random_parameters, random_type
+from correctness.contractions import ContractionFamily
+from correctness.encodings import ENCODED_TYPES
 
 from gemmsmith import __version__
 from gemmsmith.cli import main
@@ -21,7 +24,7 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.ir import Signature
 from gemmsmith.kernels import TensorMap
 from gemmsmith.problem import Epilogue, Problem, Tensor, dense_problem
-from gemmsmith.problem.dtypes import BF16, F16, F32, DType
+from gemmsmith.problem.dtypes import BF16, E2M1, F16, F32, DType
 from gemmsmith.problem.records import field_types, to_record
 from gemmsmith.runtime import open_device
 from gemmsmith.selection import Entry, ranked, update_library
@@ -30,11 +33,15 @@ from gemmsmith.targets import TARGETS, target_named
 
 FUSED = Epilogue(alpha=True, c=Tensor(F16, "mn"), bias=Tensor(F32, "n"))
 SMALL = {"loop": "cooperative", "tile_m": 32, "tile_n": 32, "tile_k": 32}
+CHOSEN_UNASKED = [name for name in SPLITS if "atomic" not in name]
 # One for each kind of thing that the host tells a kernel.
 BUILT = [
     ("gfx942", dense_problem(40, 48, 128, F16, epilogue=FUSED), {**SMALL, "split_k": 3}),
     ("gfx942", dense_problem(40, 48, 128, BF16, batch=2), {**SMALL, "stream_k": 2, "grid": 3, "pack_a": True}),
     ("gfx1100", dense_problem(40, 48, 64, F16, batch=3, batching="ragged_m"), {**SMALL, "split_k": 1}),
+    ("gfx950", dense_problem(40, 48, 256, E2M1, scaling="mx"), {"tile_m": 32, "tile_n": 32, "split_k": 1}),
+    ("gfx950", dense_problem(40, 48, 128, F16, sparse="b"), {"tile_m": 32, "tile_n": 32, "split_k": 1}),
+    ("gfx1250", dense_problem(40, 48, 128, F16), {**SMALL, "loop": "copy_engine", "split_k": 1}),
     ("sm_90a", dense_problem(200, 136, 256, BF16), {"loop": "copy_engine", "tile_m": 64, "tile_n": 64, "split_k": 2}),
 ]
 
@@ -58,19 +65,20 @@ def entry(target, problem, fixed):
 
 
 def varied_entries():
-    """Every type twice, with random layouts, epilogues, batching and parameters, on the targets in turn."""
+    """Every type, with random layouts, epilogues, batching and parameters, on the targets in turn."""
     targets = list(TARGETS)
-    for number, types in enumerate([*TYPES, *TYPES]):
+    for number, types in enumerate([*TYPES, *TYPES, *ENCODED_TYPES]):
         chance, target = Chance(number), targets[number % len(targets)]
         with suppress(Unsupported):
             kind, _ = random_type(chance, types)
-            fixed = random_parameters(chance, kind, open_device(target, "emulator"))
-            yield entry(target, Problem(kind, 512, 256, 1024), {**fixed, "stream_k_atomic": False} | _not_atomic(fixed))
+            fixed = random_parameters(chance, kind, open_device(target, "emulator"), chance.choice(CHOSEN_UNASKED))
+            yield entry(target, Problem(kind, 512, 256, 1024), fixed)
+    yield from (entry("gfx942", contraction(seed), SMALL) for seed in range(4))
 
 
-def _not_atomic(fixed):
-    """Lookup passes over atomic sums, unless they are asked for."""
-    return {"split_algorithm": "MultipleBuffer"} if fixed.get("split_algorithm") == "SingleBuffer" else {}
+def contraction(seed):
+    family = first_buildable(partial(ContractionFamily.seeded, types="f16"), seed, open_device("gfx942", "emulator"))
+    return family.problem.densely_packed()
 
 
 def command(line):
@@ -81,7 +89,7 @@ def make(folder):
     (folder / "shapes.csv").write_text("M,N,K,dtype\n40,48,64,f16\n")
     command(f"tune {folder}/shapes.csv -o {folder}/tuned.json --target gfx942 --device emulator --jobs 1")
     update_library(folder / "tuned.json", varied_entries())
-    update_library(folder / "few.json", [entry(*each) for each in BUILT])
+    update_library(folder / "few.json", [entry(*each) for each in (*BUILT, ("gfx942", contraction(0), SMALL))])
     command(f"build {folder}/few.json -o {folder}/built --jobs 1")
     command(f"generate -m 40 -n 48 -k 128 --target gfx942 --bias --set split_k=2 --name kept -o {folder}/generated")
     (folder / "defaults.json").write_text(json.dumps(stored_defaults(), indent=1))

@@ -87,7 +87,8 @@ def test_built_kernels_run_with_no_assembler_at_their_own_size_and_another(kept,
     assert entries
     for entry in entries:
         device = EmulatedDevice(target_named(entry.target)) if wanted == "amd" else open_device(entry.target, "cuda")
-        for problem in (entry.problem, replace(entry.problem, m=entry.problem.m + 32, k=2 * entry.problem.k)):
+        own = entry.problem
+        for problem in [own] if own.extents else [own, replace(own, m=own.m + 32, k=2 * own.k)]:
             prepared = prepare(problem, device)
             assert {source.compile().binary for source in prepared.kernels.values()} <= binaries
             assert check(prepared, sample_call(problem)) == []
