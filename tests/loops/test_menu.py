@@ -97,3 +97,8 @@ def test_hoppers_choice_for_a_wide_type_is_free_of_conflicts_and_does_not_spill(
         assert g.writes(side, tile).conflict_ways(target, is_read=False) == 1
     registers = compile_kernel(build_kernel(g, MAIN), target).registers
     assert registers * g.threads * g.solution.occupancy <= target.registers_per_unit
+
+
+@pytest.mark.parametrize(("sizes", "has_teams"), [((16, 4096, 1024), True), ((4096, 4096, 4096), False)])
+def test_teams_divide_k_where_tiles_are_few_and_small(sizes, has_teams):
+    assert (best(dense_problem(*sizes, F16), "gfx942").local_split > 1) == has_teams

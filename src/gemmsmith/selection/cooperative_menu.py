@@ -27,6 +27,9 @@ _NEEDS_MANY_TILES = ("store_in_loop", "prefetch_across_tiles", "grid")
 _FOR_SINGLE_THREADS = ("lanes_m", "k_interleave")
 _FOR_SHARED_MEMORY = ("local_read_width", "pad_a", "pad_b", "k_major_a", "k_major_b", "direct_to_registers_a")
 _AGAINST_COPYING = ("shared_parts", "k_interleave", "cache_a", "cache_b")
+_LEAVE_TEAMS_FREE = {"loop", "split_k", "stream_k"}
+# Small tiles, and the teams that divide their K. More waves can hold a chunk twice as deep, so fewer are waited for.
+_TEAMS = ((16, 16, 4), (16, 32, 2), (32, 16, 2), (32, 32, 4))
 
 MAX_LOADS = 32  # For a thread in one chunk, a converted element counting as one. More take seconds to compile.
 
@@ -84,6 +87,10 @@ def cooperative_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any]
             yield from (menu.variations(m, n, shape) for shape in shapes[1:] if shape)
             if menu.can_copy or target.direct_to_shared_in_lane_order:
                 yield menu.variations(m, n, shapes[0], other_route=True)
+    if _is_matrix(shapes[0]) and not forms and fixed.keys() <= _LEAVE_TEAMS_FREE:
+        for m, n, teams in _TEAMS:
+            entries = _Choices(kind, target, {**fixed, "local_split": teams}).variations(m, n, shapes[0])
+            yield (entry | {"local_split": teams, "tile_k": min(2 * entry["tile_k"], 1024)} for entry in entries)
 
 
 @dataclass(frozen=True)
