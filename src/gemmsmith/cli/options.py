@@ -15,7 +15,7 @@ import yaml
 from typer import Option
 
 from gemmsmith.api.arithmetic import kernel_scalars, problem_type, result_type
-from gemmsmith.cli.output import DeviceFlag, JsonFlag, TargetFlag, finish  # noqa: F401
+from gemmsmith.cli.output import DeviceFlag, TargetFlag
 from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.problem import DType, Problem, Tensor, dense_problem
 from gemmsmith.problem.activations import FORMULAS
