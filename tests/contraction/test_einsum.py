@@ -151,6 +151,13 @@ def test_interleaved_sums_match_numpy(dtype, k, p, where):
     assert_array_equal(gemmsmith.einsum("ikp,jpk", a, b, **where), np.einsum("ikp,jpk", wide(a), wide(b)))
 
 
+def test_only_matrix_products_are_recorded_for_tuning(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_RECORD", str(log := tmp_path / "calls.jsonl"))
+    for subscripts in ("ikp,pkj", "ikp,kpj"):
+        gemmsmith.einsum(subscripts, small(7, 3, 3), small(3, 3, 11), target="gfx942")
+    assert ["contraction" in line for line in log.read_text().splitlines()] == [False]
+
+
 def test_the_examples_in_the_manual_run():
     page = (Path(__file__).parents[2] / "docs" / "contractions.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
