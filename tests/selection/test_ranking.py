@@ -5,6 +5,7 @@ import pytest
 
 import gemmsmith
 from gemmsmith.errors import Unsupported
+from gemmsmith.kernels import roles
 from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import BF16, F32
 from gemmsmith.selection import estimate_microseconds, ranked
@@ -93,3 +94,17 @@ def test_one_padded_row_gets_the_batch_invariant_solution_of_many():
 def test_a_hopper_parameter_that_cannot_take_effect_is_refused(fixed, reason):
     with pytest.raises(Unsupported, match=reason):
         ranked(dense_problem(512, 512, 512, BF16), HOPPER, fixed={"loop": "copy_engine", **fixed})
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (320, 15744)])
+def test_a_varying_m_needs_few_kernels(n, k):
+    problems = [dense_problem(m, n, k, BF16) for m in (1, *range(2, 200, 7), *range(200, 4097, 61))]
+    chosen = {geometry(p.type, ranked(p, HOPPER)[0].compiled_part(), HOPPER) for p in problems}
+    assert 4 <= sum(len(roles(g)) for g in chosen) <= 16
+
+
+@pytest.mark.parametrize("m", [65, 129, 257, 1025])
+def test_those_kernels_are_nearly_as_fast_as_any_by_the_model(m):
+    problem = dense_problem(m, 4096, 4096, BF16)
+    usual, best = (geometry(problem.type, ranked(problem, HOPPER, broad=broad)[0], HOPPER) for broad in (False, True))
+    assert estimate_microseconds(problem, usual, HOPPER.chip) <= 1.1 * estimate_microseconds(problem, best, HOPPER.chip)

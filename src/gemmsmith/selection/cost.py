@@ -101,6 +101,8 @@ def _cooperative_microseconds(
     busy += 0.05 * pipes[2]  # Of tiles that are otherwise alike, the larger draws less from L2, and less power.
     chunk = max(busy, MEMORY_LATENCY_CYCLES / together)
     ending = area * kind.d.dtype.bytes / L2_BYTES_PER_CYCLE + 2 * MEMORY_LATENCY_CYCLES / together
+    if solution.local_split > 1:  # Each team writes its sums to shared memory, and reads its share of everyone's.
+        ending += 2 * (BARRIER_CYCLES + area * solution.local_split * g.partial_type.bytes / (4 * target.shared_banks))
     cycles = rounds * ceil_div(plan.chunks, solution.split_k) * chunk + max(rounds, 1) * ending
     if solution.stream_k:
         cycles += 5 * MEMORY_LATENCY_CYCLES + area / 4 * (1 + plan.workers / max(plan.split_tiles, 1))

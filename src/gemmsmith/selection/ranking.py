@@ -88,20 +88,26 @@ def _buildable(kind: ProblemType, target: Target, items: Items, broad: bool) -> 
             if all(solution.pack_a or solution.pack_b for solution in found):
                 yield from menus[loop](kind, target, fixed, broad)
 
+    @functools.cache  # What the caller fixed makes many entries the same.
+    def built(fields: frozenset[tuple[str, Any]]) -> Geometry | str:
+        try:
+            return geometry(kind, Solution(**dict(fields)), target)
+        except Unsupported as refusal:
+            return str(refusal)
+
     for family in families():
         tight: Geometry | None = None
         for rank, fields in enumerate(family):
-            try:
-                g = geometry(kind, Solution(**{**fields, **fixed}), target)
-            except Unsupported as refusal:
-                refusals[str(refusal)] += rank == 0
+            if isinstance(g := built(frozenset({**fields, **fixed}.items())), str):
+                refusals[g] += rank == 0
                 continue
             if _is_comfortable(g):
                 found[g.solution] = g
                 break
             tight = tight or g
         else:
-            found.update({tight.solution: tight} if tight and fixed else {})
+            if tight and (any(name.startswith("tile") for name in fixed) if isinstance(tight, RingGeometry) else fixed):
+                found[tight.solution] = tight
     if not found:
         raise Unsupported(max(refusals, key=lambda text: (_relevance(text, fixed), refusals[text])))
     return list(found.values())

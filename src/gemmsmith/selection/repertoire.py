@@ -46,7 +46,8 @@ def repertoire(
     prices = np.log(np.concatenate(list(tables.values())))
     entries = [(place, division) for division in tables for place in range(len(menu))]
     kernels = np.array([_KERNELS[division] for _, division in entries])
-    chosen, left, best = set(), MOST_KERNELS, prices.min(axis=0) + 1
+    first = int((prices[: len(menu)] @ weights).argmin())  # It needs no workspace, so it serves under any limit.
+    chosen, left, best = {entries[first]}, MOST_KERNELS - 1, prices[first]
     while (gains := np.maximum(best - prices, 0) @ weights / kernels * (kernels <= left)).max() > 0:
         pick = int(gains.argmax())
         chosen.add(entries[pick])

@@ -20,6 +20,7 @@ from gemmsmith.selection.ring_demands import KIB, MB, Demands, Sizes, Traits, de
 FITTED_UNITS = 132
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.
 MOST_CORRECTION = 0.4  # Of the time's logarithm.
+IDLE_PRICE = 0.01  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
 
 
 class Rates(NamedTuple):
@@ -87,7 +88,9 @@ def microseconds(t: Traits, s: Sizes) -> Any:
     (rates, correction), d = fitted(), demands(t, s)
     time, shares = bounded(t, s, d, rates)
     seen = np.stack(np.broadcast_arrays(*shares, *features(t, s, d, time)), axis=-1, dtype=np.float32)
-    return np.maximum(time * np.exp(correction(seen)), DRAM_READ_SHARE * s.dram_microseconds)
+    floor = np.log(DRAM_READ_SHARE * s.dram_microseconds + 1e-9)
+    corrected = np.logaddexp(100 * (np.log(time) + correction(seen)), 100 * floor) / 100
+    return np.exp(corrected + IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1)))
 
 
 def _slowest(*times: Any, sharpness: Any) -> Any:

@@ -1,6 +1,6 @@
 """Candidates for the copy-engine loop."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from gemmsmith.selection.menu import Family, Fields, Menu, either
 from gemmsmith.solution.ring import LINE_BYTES, ring_instructions
 from gemmsmith.targets import MatrixInstruction, Target
 
+Cluster = tuple[int, int, int]  # Along the rows, the columns and K.
+
 
 class Form(NamedTuple):
     """A tile in the instruction's own terms: `rows` along its m, which is N when the operands are swapped."""
@@ -18,61 +20,67 @@ class Form(NamedTuple):
     columns: int
     workers: int = 1
     ping_pong: bool = False
-    cluster: tuple[int, int, int] = (1, 1, 1)
+    cluster: Cluster = (1, 1, 1)
     lines: int = 1  # Of 128 bytes of K in each stage.
     occupancy: int = 1
     skinny: bool = False  # The columns cover the short side of the problem, whatever D's order.
-    wide: bool = False
+    across_d: bool = False  # The columns run across D's rows, so that both sides of the tile may have any length.
 
 
-ALONG_ROWS, ALONG_COLUMNS, SQUARE = (2, 1, 1), (1, 2, 1), (2, 2, 1)
+ALONE, ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1)
 
-# Few, so that a program whose M varies compiles few kernels. Picked greedily from timings of the broad list.
+
+def _widths(rows: int, columns: Mapping[Cluster, Iterable[int]], **fields: Any) -> list[Form]:
+    workers = 1 if fields.get("ping_pong") else 2 if rows == 256 else rows // 64
+    return [Form(rows, n, workers, cluster=cluster, **fields) for cluster, widths in columns.items() for n in widths]
+
+
+def _skinny(rows: int, columns: Mapping[int, Iterable[int]], **fields: Any) -> list[Form]:
+    """`columns` is keyed by the work-groups of a cluster that divide K."""
+    return _widths(rows, {(1, 1, split): widths for split, widths in columns.items()}, skinny=True, **fields)
+
+
+def _in_pairs_or_alone(*widths: int) -> dict[Cluster, Iterable[int]]:
+    return dict.fromkeys((ALONG_ROWS, ALONG_COLUMNS, ALONE), widths)
+
+
+# Each costs a process half a millisecond for each problem type. These were fastest on some of 650 timed problems.
 _USUAL = (
-    Form(128, 256, 2, cluster=ALONG_ROWS),
-    Form(128, 192, 1, True, ALONG_ROWS),
-    Form(128, 176, 1, True, ALONG_ROWS),
-    Form(128, 128, 1, True, ALONG_ROWS),
-    Form(128, 192, 1, True),
-    Form(128, 160, 1, True),
-    Form(256, 128, 2, cluster=ALONG_COLUMNS),
-    Form(128, 256, 2, cluster=ALONG_COLUMNS),
-    Form(128, 160, 2, cluster=ALONG_COLUMNS),
-    Form(128, 128, 2, cluster=ALONG_ROWS),
-    Form(192, 96, 3, cluster=ALONG_ROWS),
-    Form(128, 64, 2),
-    Form(64, 64, occupancy=2),
-    Form(128, 224, 2, cluster=ALONG_COLUMNS),
-    Form(128, 128, 2, cluster=ALONG_COLUMNS),
-    Form(128, 256, 2, cluster=SQUARE),
-    Form(128, 128, 2, cluster=SQUARE),
-    Form(64, 128),
-    Form(64, 64, lines=2),
-    *(Form(64, n, 1, False, (1, 1, 1), 2, 2, skinny=True) for n in (16, 32)),
-    *(Form(64, n, 1, False, (1, 1, 2), 2, 1, skinny=True) for n in (16, 32, 64, 128)),
-    Form(64, 64, 1, False, (1, 1, 1), 2, 1, skinny=True),
-    Form(64, 16, 1, False, (1, 1, 4), 2, 2, skinny=True),
-    Form(64, 64, 1, False, (1, 1, 1), 1, 2, skinny=True),
+    *_widths(128, {ALONG_ROWS: (256, 192, 176, 128, 80, 64), ALONG_COLUMNS: (256, 224, 160, 128, 112, 80)}),
+    *_widths(128, {ALONE: (256, 176, 144, 128, 112, 96, 80, 64), SQUARE: (256, 128)}),
+    *_widths(128, {ALONG_ROWS: (208, 192, 176, 160, 128, 64), ALONG_COLUMNS: (192, 160, 112, 64)}, ping_pong=True),
+    *_widths(128, {ALONE: range(208, 95, -16)}, ping_pong=True),
+    *_widths(192, {ALONG_ROWS: (176, 96), ALONG_COLUMNS: (160, 96, 64), ALONE: (192, 176, 128, 112, 80)}),
+    *_widths(256, {ALONG_COLUMNS: (160, 128, 64), ALONE: (192,)}),
+    *_widths(64, {ALONG_ROWS: (128, 96, 64, 48), ALONG_COLUMNS: (160, 128, 96), ALONE: (192, 128, 96, 64, 48, 32)}),
+    *_widths(64, {ALONG_ROWS: (64, 32), ALONE: (128, 64, 32)}, lines=2),
+    *_widths(64, {ALONE: (96, 64)}, occupancy=2),
+    *_widths(128, {ALONG_ROWS: (176,), ALONE: (208, 144)}, across_d=True),
+    *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (144,)}, across_d=True),
+    *_skinny(64, {1: (8, 16, 32, 64, 96), 2: (8, 16, 32, 64, 96, 128), 4: (8, 16, 32, 64), 8: (16,)}, lines=2),
+    *_skinny(64, {1: (16, 32, 64), 4: (16, 64), 8: (16, 32, 64)}),
+    *_skinny(64, {1: (16, 32), 2: (16,), 4: (16,)}, lines=2, occupancy=2),
+    *_skinny(64, {1: (32, 64), 8: (16, 32)}, occupancy=2),
+    *_skinny(128, {1: (16, 32)}),
 )
-_PROMOTED = (Form(128, 192, 2, cluster=ALONG_ROWS), Form(128, 176, 2, cluster=ALONG_ROWS))  # For fp8.
-
-
-def _every_form() -> Iterator[Form]:
-    for cluster in (ALONG_ROWS, ALONG_COLUMNS, (1, 1, 1)):
-        yield from (Form(128, n, 2, cluster=cluster) for n in range(256, 47, -16))
-        yield from (Form(192, n, 3, cluster=cluster) for n in range(192, 63, -16))
-        yield from (Form(256, n, 2, cluster=cluster) for n in (192, 176, 160, 152, 144, 128, 112, 96, 64))
-        yield from (Form(128, n, 1, True, cluster) for n in range(208, 63, -16))
-        yield from (Form(64, n, cluster=cluster) for n in (256, 192, 160, 128, 96, 64, 48, 32))
-        yield from (Form(64, n, cluster=cluster, occupancy=2) for n in (128, 96, 64, 32))
-        yield from (Form(m, n, m // 64, cluster=cluster, lines=2) for m, n in product((64, 128), (32, 64, 96, 128)))
-        yield from (Form(m, n, 2 + (m == 192), cluster=cluster, wide=True) for m, n in product((128, 192, 256), (144, 176)))
-        yield Form(128, 208, 2, cluster=cluster, wide=True)
-    yield from (Form(m, n, 2, cluster=SQUARE) for m, n in ((128, 256), (128, 192), (128, 128), (256, 176), (256, 160)))
-    for m, n, split in product((64, 128), (32, 64, 128), (2, 4, 8)):
-        yield Form(m, n, m // 64, cluster=(1, 1, split))
-    for m, n, split, lines, occupancy in product((64, 128), (8, 16, 32, 64, 96, 128), (1, 2, 4, 8), (2, 1), (1, 2)):
-        yield Form(m, n, m // 64, False, (1, 1, split), lines, occupancy, skinny=True)
+_EVERY = (
+    *_USUAL,
+    *_widths(128, _in_pairs_or_alone(*range(256, 63, -16))),
+    *_widths(128, _in_pairs_or_alone(*range(208, 63, -16)), ping_pong=True),
+    *_widths(192, _in_pairs_or_alone(*range(192, 63, -16))),
+    *_widths(256, {**_in_pairs_or_alone(192, 176, 160, 128, 64), SQUARE: (176, 160)}),
+    *_widths(64, _in_pairs_or_alone(192, 160, 128, 96, 64, 48, 32)),
+    *_widths(64, _in_pairs_or_alone(128, 96, 64, 32), lines=2),
+    *_widths(64, _in_pairs_or_alone(128, 64, 32), occupancy=2),
+    *_widths(128, {ALONE: (128, 96, 64)}, lines=2),
+    *(form for rows in (128, 192, 256) for form in _widths(rows, _in_pairs_or_alone(176, 144), across_d=True)),
+    *(
+        form
+        for lines, occupancy in product((2, 1), (1, 2))
+        for rows, widths, splits in ((64, (8, 16, 32, 64, 128), (1, 2, 4, 8)), (128, (16, 32, 64), (1, 2)))
+        for form in _skinny(rows, dict.fromkeys(splits, widths), lines=lines, occupancy=occupancy)
+    ),
+)
 
 
 def fixes_shape(fixed: Mapping[str, Any]) -> bool:
@@ -84,15 +92,12 @@ def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad
     if not available and fixed.get("loop") != "copy_engine":
         return
     instruction = (available or target.instructions)[0]
-    usual = (*_USUAL, *(_PROMOTED if instruction.short_accumulator else ()))
-    if kind.ragged_axis:  # Measured: two workers on one tile of 128 rows lose a tenth to ping-pong on uneven groups.
-        usual = tuple(form for form in usual if (form.rows, form.workers) != (128, 2) or form in _PROMOTED)
-    for form in (*usual, *_every_form()) if broad or fixes_shape(fixed) else usual:
+    for form in dict.fromkeys(_EVERY) if broad or fixes_shape(fixed) else _USUAL:
         if kind.ragged_axis and form.cluster[2] > 1 and "cluster_k" not in fixed:
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:
             continue
-        swaps = (kind.sparse == "b",) if kind.sparse else (True, False) if form.skinny else ((kind.d.fastest == "m") != form.wide,)
+        swaps = (kind.sparse == "b",) if kind.sparse else (True, False) if form.skinny else ((kind.d.fastest == "m") != form.across_d,)
         for swap in either(fixed, "swap", swaps):
             yield _variations(kind, fixed, form, swap, instruction)
 

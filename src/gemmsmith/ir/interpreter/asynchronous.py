@@ -57,7 +57,7 @@ def _signal_arrive(w: Wave, op: Op) -> None:
 def _signal_after_copies(w: Wave, op: Op) -> None:
     address = w.number(op.args[0]) + op.attrs["offset"]
     for land in w.started.pop("copy", []):
-        land(address)
+        land(address)  # type: ignore[call-arg]  # Only copies take a signal.
     w.group.signal(address).count(int(w.enabled().sum()))
 
 
