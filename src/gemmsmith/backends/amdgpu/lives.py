@@ -2,7 +2,8 @@
 
 Control flow is structured, so a register lives from its first mention to its last, or to the end of a
 loop that it enters from outside. Within a block it is also dead from one mention up to the next, if that
-overwrites all of it: a fragment that is read ahead for the next pass leaves its registers free meanwhile.
+and those after it overwrite all of it: a fragment that is read ahead for the next pass leaves its registers
+free meanwhile, even if it takes several reads.
 """
 
 from gemmsmith.backends.amdgpu.machine import Program, Ref, Reg, Unit
@@ -29,9 +30,11 @@ class Life:
 def find_lives(program: Program) -> dict[Reg, Life]:
     lives: dict[Reg, Life] = {}
     block_start = 0
+    refills: dict[Reg, tuple[int, int, int]] = {}  # The hole that a register will have had, and the words written.
     for index, inst in enumerate(program.code):
         if inst.unit is Unit.LABEL or inst.unit is Unit.BRANCH:
             block_start = index + 1
+            refills.clear()
         for refs in (inst.uses, inst.implied, inst.tied, inst.defs):
             for ref in refs:
                 if type(ref) is not Ref:
@@ -39,10 +42,14 @@ def find_lives(program: Program) -> dict[Reg, Life]:
                 if (life := lives.get(ref.reg)) is None:
                     lives[ref.reg] = Life(0 if ref.reg.fixed else index, index)
                     continue
-                if refs is inst.defs and not inst.masked and ref.size == ref.reg.size:
-                    first = max(life.end + 1, block_start)
-                    if index - first >= SHORTEST_HOLE:
-                        life.holes.append((first, index))
+                refill = refills.pop(ref.reg, None) if refills else None
+                if refs is inst.defs and not inst.masked:
+                    first, stop, words = refill or (max(life.end + 1, block_start), index, 0)
+                    words |= (1 << ref.size) - 1 << ref.offset
+                    if words.bit_count() < ref.reg.size:
+                        refills[ref.reg] = first, stop, words
+                    elif stop - first >= SHORTEST_HOLE:
+                        life.holes.append((first, stop))
                 life.end = index
                 life.mentions += 1
     labels = program.label_positions()
