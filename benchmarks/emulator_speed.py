@@ -21,7 +21,7 @@ RUNS = 3
 
 def main():
     problem = dense_problem(512, 512, 512, BF16)
-    for name in sys.argv[1:] or ("gfx942", "gfx950", "gfx1201"):
+    for name in sys.argv[1:] or ("gfx942", "gfx950", "gfx1201", "gfx1250"):
         prepared, seconds = prepare(problem, EmulatedDevice(target_named(name))), []
         for _ in range(RUNS):
             call, device = sample_call(problem), EmulatedDevice(target_named(name))

@@ -136,6 +136,14 @@ def test_emulate_reports_a_fault_by_line(command, source):
     assert (fault["file"], fault["line"]) == (str(edited), at + 1)
 
 
+def test_emulate_fails_what_runs_but_is_not_for_the_chip(command, source):
+    text = source.read_text()
+    source.write_text(text.replace("s_endpgm", "s_mul_f32 s0, 1.0, 1.0\ns_endpgm", 1))
+    (fault,) = command("emulate --json", source, status=1)["faults"]
+    assert fault["kind"] == "refused by the assembler"
+    assert fault["line"] == text.partition("s_endpgm")[0].count("\n") + 1
+
+
 def test_emulate_dumps_registers_and_counts_bank_conflicts(command, source):
     lines = source.read_text().splitlines()
     line = 1 + next(index for index, text in enumerate(lines) if "s_load" in text)

@@ -1,5 +1,6 @@
 """`gemmsmith emulate`: run AMDGPU assembly as it stands on disk."""
 
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,13 +8,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from gemmsmith.api.devices import check_emulated_work
+from gemmsmith.backends.amdgpu.assembler import assemble
 from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.cli.summary import problem_line
 from gemmsmith.emulator import Dump, Fault, Inspector
-from gemmsmith.errors import InvalidInput, unknown
+from gemmsmith.errors import InvalidInput, ToolError, unknown
 from gemmsmith.runtime.bundle import Bundle, read_bundle
 from gemmsmith.runtime.emulated import EmulatedDevice, KernelFault
 from gemmsmith.runtime.host import mistakes, sample_call
+from gemmsmith.targets import AmdTarget
 
 _HINTS = {"no end": "; if it does end, raise --max-instructions"}
 
@@ -36,12 +39,12 @@ def emulate(
     if device not in (None, "emulator"):
         raise unknown("device", device, ["emulator"])
     bundle, inspector = read_bundle(source), Inspector(dump or (), dump_group)
-    if bundle.target.vendor != "amd":
+    if not isinstance(bundle.target, AmdTarget):
         raise InvalidInput(f"the emulator reads AMD assembly, not PTX; use `gemmsmith run --target {bundle.target.id}`")
     inspectors = {bundle.kernels[bundle.named_role].key: inspector} if dump or banks else {}
     emulator = EmulatedDevice(bundle.target, seed=seed, inspectors=inspectors, max_instructions=max_instructions)
     check_emulated_work([bundle.problem], emulator, device)
-    faults = _faults(bundle, emulator, seed)
+    faults = _faults(bundle, emulator, seed) or _refusals(bundle, bundle.target)
     records = [_fault_record(path, fault) for path, fault in faults]
     record: dict[str, Any] = {"passed": not faults, "faults": records, "target": bundle.target.id}
     lines = []
@@ -68,6 +71,18 @@ def _faults(bundle: Bundle, emulator: EmulatedDevice, seed: int) -> list[tuple[P
             raise InvalidInput(f"{error.fault}; correct --dump or --dump-group") from error
         return [(bundle.files[error.role], error.fault)]
     return [(bundle.files[bundle.named_role], Fault("wrong result", mistake)) for mistake in mistakes(expected)]
+
+
+def _refusals(bundle: Bundle, target: AmdTarget) -> list[tuple[Path, Fault]]:
+    """The emulator runs any opcode and operand that it knows; the assembler knows which of them the chip has."""
+    for role, kernel in bundle.kernels.items():
+        try:
+            assemble(kernel.compile().source, target)
+        except ToolError as error:
+            if not (report := re.search(r"(?:\.s:(\d+):\d+: )?error: (.*)", str(error))):
+                raise
+            return [(bundle.files[role], Fault("refused by the assembler", report[2], int(report[1] or 0)))]
+    return []
 
 
 def _fault_record(path: Path, fault: Fault) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from gemmsmith.emulator.cohort import Cohort
 from gemmsmith.emulator.counters import Ticket
 from gemmsmith.emulator.decoder import I64, U8, Decoder, implements
 from gemmsmith.emulator.faults import Fault
-from gemmsmith.emulator.instructions.tensor_descriptor import GROUP_WORDS, Descriptor, decode, pieces
+from gemmsmith.emulator.instructions.tensor_descriptor import GROUP_WORDS, Descriptor, Tile, decode, pieces
 from gemmsmith.emulator.lds import Access
 from gemmsmith.emulator.memory import Array
 from gemmsmith.emulator.ordering import Transfer
@@ -18,11 +18,15 @@ _MOST_IN_FLIGHT = 11  # LLVM, after version 22, works round the hardware with s_
 
 def _descriptors(c: Cohort, groups: list[Register], *, is_load: bool) -> dict[int, Descriptor]:
     """By row of the cohort, for the waves whose descriptor is switched on."""
+    by_group = [[0] * len(c) for _ in GROUP_WORDS]
+    for integers, group in zip(by_group, groups, strict=False):
+        if not group.is_null:
+            words = c.s[group.first : group.first + group.size].T.copy().view(f"V{4 * group.size}")[:, 0]
+            integers[:] = [int.from_bytes(data, "little") for data in words.tolist()]
     descriptors = {}
-    for row in range(len(c)):
-        words = [b"" if g.is_null else c.s[g.first : g.first + g.size, row].tobytes() for g in groups]
+    for row, bits in enumerate(zip(*by_group, strict=True)):
         try:
-            descriptor = decode([*(int.from_bytes(group, "little") for group in words), 0, 0], is_load=is_load)
+            descriptor = decode(bits, is_load=is_load)
             if descriptor and descriptor.lds_address % (size := descriptor.tile.element_bytes):
                 raise Fault("misaligned", f"LDS address {descriptor.lds_address} is no multiple of {size}")
         except Fault as fault:
@@ -34,13 +38,19 @@ def _descriptors(c: Cohort, groups: list[Register], *, is_load: bool) -> dict[in
 
 def _move(c: Cohort, line: int, ticket: Ticket, descriptors: dict[int, Descriptor], *, is_load: bool) -> None:
     """The pieces of a tile take the place of lanes."""
-    size = min(tile.widest_piece for tile in {descriptor.tile for descriptor in descriptors.values()})
-    shape = len(c), max(descriptor.tile.size for descriptor in descriptors.values()) // size
-    (offsets, addresses), (is_used, is_inside) = np.zeros((2, *shape), I64), np.zeros((2, *shape), bool)
+    rows_of: dict[Tile, list[int]] = {}
     for row, descriptor in descriptors.items():
-        tile, span = pieces(descriptor.tile, size), (row, slice(descriptor.tile.size // size))
-        offsets[span], addresses[span] = descriptor.lds_address + tile.in_lds, descriptor.address + tile.in_memory
-        is_used[span], is_inside[span] = True, tile.is_inside
+        rows_of.setdefault(descriptor.tile, []).append(row)
+    if not (tiles := [tile for tile in rows_of if tile.size]):
+        return
+    size = min(tile.widest_piece for tile in tiles)
+    shape = len(c), max(tile.size for tile in tiles) // size
+    (offsets, addresses), (is_used, is_inside) = np.zeros((2, *shape), I64), np.zeros((2, *shape), bool)
+    for tile in tiles:
+        places, span = pieces(tile, size), (rows_of[tile], slice(tile.size // size))
+        offsets[span] = np.add.outer([descriptors[row].lds_address for row in rows_of[tile]], places.in_lds)
+        addresses[span] = np.add.outer([descriptors[row].address for row in rows_of[tile]], places.in_memory)
+        is_used[span], is_inside[span] = True, places.is_inside
     transfer = Transfer(line, ticket, is_inside, addresses[is_inside], size, False)
     (_load if is_load else _store)(c, transfer, c.lds.locate(c, offsets, size, is_used if is_load else is_inside, 1))
 
@@ -81,8 +91,7 @@ def _copy(d: Decoder) -> Run:
             if descriptor.mask:
                 c.clusters.request(c, row, line, descriptor.mask, (descriptor.address, *descriptor.tile[:4]))
         try:
-            if moving := {row: descriptor for row, descriptor in descriptors.items() if descriptor.tile.size}:
-                _move(c, line, ticket, moving, is_load=is_load)
+            _move(c, line, ticket, descriptors, is_load=is_load)
             if barriers := {row: each.barrier for row, each in descriptors.items() if each.barrier is not None}:
                 _signal(c, line, ticket, barriers)
         except Fault as fault:

@@ -51,6 +51,9 @@ _FIELDS = {  # Group, first bit and width. Every bit belongs to one.
     "tile4": (3, 80, 16),
     "reserved_last": (3, 96, 32),
 }
+_ADDRESS_BITS = sum((1 << width) - 1 << first for _, first, width in (_FIELDS["address"], _FIELDS["lds_address"]))
+
+Groups = tuple[int, ...]  # Each of the four as one integer.
 
 
 class Axis(NamedTuple):
@@ -112,7 +115,7 @@ class Pieces(NamedTuple):
     is_inside: Array
 
 
-def _gathered(f: dict[str, int], groups: list[int]) -> tuple[Axis, ...]:
+def _gathered(f: dict[str, int], groups: Groups) -> tuple[Axis, ...]:
     rows = np.frombuffer((groups[2] | groups[3] << 128).to_bytes(32, "little"), f"<u{2 << f['wide_indices']}")
     if f["tile1"] > len(rows):
         raise Fault("bad descriptor", f"a gather has room for {len(rows)} row numbers, not {f['tile1']}")
@@ -121,7 +124,7 @@ def _gathered(f: dict[str, int], groups: list[int]) -> tuple[Axis, ...]:
     )
 
 
-def _tile(f: dict[str, int], groups: list[int]) -> Tile:
+def _tile(f: dict[str, int], groups: Groups) -> Tile:
     element_bytes = 1 << f["log2_element"]
     if f["gathers"]:
         return Tile(element_bytes, _gathered(f, groups))
@@ -142,9 +145,20 @@ def _tile(f: dict[str, int], groups: list[int]) -> Tile:
     return Tile(element_bytes, axes, f["tile3"] + 1, f["stride3"], f["extent3"])
 
 
-def decode(groups: list[int], *, is_load: bool) -> Descriptor | None:
-    """Each group is one integer. A descriptor that is switched off gives None."""
-    f = {name: groups[group] >> first & (1 << width) - 1 for name, (group, first, width) in _FIELDS.items()}
+def _field(groups: Groups, name: str) -> int:
+    group, first, width = _FIELDS[name]
+    return groups[group] >> first & (1 << width) - 1
+
+
+def decode(groups: Groups, *, is_load: bool) -> Descriptor | None:
+    """A descriptor that is switched off gives None."""
+    rest = _decode_but_addresses((groups[0] & ~_ADDRESS_BITS, *groups[1:]), is_load)
+    return rest and Descriptor(_field(groups, "address"), _field(groups, "lds_address"), *rest)
+
+
+@lru_cache(maxsize=1024)
+def _decode_but_addresses(groups: Groups, is_load: bool) -> tuple[Tile, int, int | None] | None:
+    f = {name: _field(groups, name) for name in _FIELDS}
     if not f["count"]:
         return None
     if f["count"] != 1 or f["type"] != 2 or f["reserved_low"] or f["reserved_high"]:
@@ -155,7 +169,7 @@ def decode(groups: list[int], *, is_load: bool) -> Descriptor | None:
     if f["pads"] and is_load:  # A store reads LDS densely.
         tile = tile._replace(pad_interval_bytes=8 << f["pad_interval"], pad_bytes=4 * (f["pad_amount"] + 1))
     barrier = 8 * f["barrier"] if f["signals"] else None
-    return Descriptor(f["address"], f["lds_address"], tile, f["mask"] if is_load else 0, barrier)
+    return tile, f["mask"] if is_load else 0, barrier
 
 
 @lru_cache(maxsize=256)
