@@ -58,7 +58,7 @@ class Plan:
             self._kept["offsets"] = offsets
 
     def __call__(self, a: Any, b: Any, **changes: Any) -> Any:
-        for attempt in self._shortcuts.get(label := tuple(changes), ()):
+        for attempt in self._shortcuts.get(label := (*changes,), ()):
             if (result := attempt(a, b, changes)) is not None:
                 return result
         for name, value in changes.items():

@@ -95,7 +95,7 @@ def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) 
         out, (before, addresses) = options["out"], last
         if not matches(a, b, out) or (requires_grad and is_grad_enabled()):
             return None
-        if [a.data_ptr(), b.data_ptr(), out.data_ptr()] != before:
+        if [data_ptr(a), data_ptr(b), data_ptr(out)] != before:
             return attempt(a, b, options)
         run(addresses, scalars, stream())
         mark_written((out,))

@@ -1,5 +1,7 @@
 """Block scales and sparse metadata in the ring: the wave that supplies them, and how consumers read them."""
 
+from typing import NamedTuple
+
 from gemmsmith import ir
 from gemmsmith.ir import Bytes, Operand, Value
 from gemmsmith.kernels.access import Place, TileAccess
@@ -11,7 +13,6 @@ from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.targets import Layout
 
 POSITIONS_PER_BYTE = 4
-ScaleKey = tuple[str, int]  # An operand, and a row of it counted from the thread's first.
 
 
 def supply_extras(ring: StageRing) -> None:
@@ -45,23 +46,29 @@ def _copy(ring: StageRing, name: str, piece: Piece, depth: Value, stage: Value) 
         ir.copy_to_shared(access.pointer(vector), ring.extras, offset, extra.vector_bytes)
 
 
-def scales_of(g: RingGeometry, register: int) -> list[ScaleKey]:
-    """Which of a thread's scales apply to this register of the accumulator."""
-    spans = {side: g.scale_span(side) for side in "ab" if g.kind.scales(side)}
-    return [(side, g.accumulator.offsets(AXIS_OF[side])[register] // span * span) for side, span in spans.items()]
+class ScaleKey(NamedTuple):
+    side: str
+    row: int  # Of the operand, counted from the thread's first.
+    block: int  # Of K, within the stage.
 
 
-def read_scales(ring: StageRing, piece: Piece, stage: Value, depth: int, registers: range) -> dict[ScaleKey, Value]:
-    """Those that these registers need, at `depth` into the stage."""
-    g, found = ring.g, {}
-    for side, offset in dict.fromkeys(key for register in registers for key in scales_of(g, register)):
-        name, axis = f"{side}_scales", AXIS_OF[side]
-        extra, row = g.extras[name], g.accumulator.origin(axis, ir.thread_id() % g.tile_threads) + offset
-        if g.solution.tile(axis) % extra.blocks[axis]:
-            row = row + ir.as_value(piece.corner[axis]) % extra.blocks[axis]
-        place = row // extra.blocks[axis] * extra.stride(axis) + depth // extra.blocks["k"] * extra.stride("k")
-        found[side, offset] = ir.extract(ir.load_shared(ring.extras, ring.extra_offset(stage, name) + place, 4), 0, ir.F32)
-    return found
+def scales_of(g: RingGeometry, register: int, depth: int) -> list[ScaleKey]:
+    """The scales of this register of the accumulator, at `depth` into a stage."""
+    keys = []
+    for side, axis in AXIS_OF.items():
+        if scales := g.kind.scales(side):
+            span = g.scale_span(side)
+            keys.append(ScaleKey(side, g.accumulator.offsets(axis)[register] // span * span, depth // scales.depth))
+    return keys
+
+
+def read_scale(ring: StageRing, piece: Piece, stage: Value, key: ScaleKey) -> Value:
+    g, name, axis = ring.g, f"{key.side}_scales", AXIS_OF[key.side]
+    extra, row = g.extras[name], g.accumulator.origin(axis, ir.thread_id() % g.tile_threads) + key.row
+    if g.solution.tile(axis) % extra.blocks[axis]:
+        row = row + ir.as_value(piece.corner[axis]) % extra.blocks[axis]
+    place = row // extra.blocks[axis] * extra.stride(axis) + key.block * extra.stride("k")
+    return ir.extract(ir.load_shared(ring.extras, ring.extra_offset(stage, name) + place, 4), 0, ir.F32)
 
 
 def read_indices(ring: StageRing, layout: Layout, stage: Value, row: Value, depth: int) -> Value:

@@ -4,7 +4,7 @@ One stage's multiplies keep running while the next stage's start. A product that
 instruction, to scale it or to keep its bits, has to be waited for, and the other workers fill the gap.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
@@ -13,7 +13,7 @@ from gemmsmith import ir
 from gemmsmith.ir import Accumulator, SharedMatrix, Value, Var
 from gemmsmith.ir.asynchronous import SharedProduct
 from gemmsmith.kernels.ring import Cursor, StageRing
-from gemmsmith.kernels.ring_extras import ScaleKey, read_indices, read_scales, scales_of
+from gemmsmith.kernels.ring_extras import read_indices, read_scale, scales_of
 from gemmsmith.kernels.work import Piece
 from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.tiling import AXIS_OF
@@ -97,46 +97,44 @@ class _Loop:
     def promoting(self, pass_turn: Callable[[], None]) -> None:
         """Each run of K is multiplied into `partial`, and then scaled and added in full precision.
 
-        Shared memory answers slowly while the tensor cores draw on it, so the next run's scales, and the next
-        stage's signal, are asked for under this run's multiplies.
+        Shared memory answers slowly while the tensor cores draw on it, so the next stage's signal and scales
+        are asked for under this stage's last multiplies.
         """
         ring, cursor, g = self.ring, self.cursor, self.ring.g
         runs = [(depth, tile) for depth in range(0, g.solution.tile_k, g.run_depth) for tile in self.tiles]
-        partial, left = ir.variable(ir.constant(0, ir.words(self.acc.per_tile)), uniform=False), ir.variable(self.piece.chunks)
-        ring.full(cursor.stage).wait(cursor.phase)
-        ahead = {key: ir.variable(scale, uniform=False) for key, scale in self._scales(*runs[0]).items()}
+        partial = ir.variable(ir.constant(0, ir.words(self.acc.per_tile)), uniform=False)
+        needed = [key for depth, tile in runs for each in self._registers(tile) for key in scales_of(g, each, depth)]
+        ahead, left = {key: ir.variable(ir.F32, uniform=False) for key in dict.fromkeys(needed)}, ir.variable(self.piece.chunks)
+
+        def open_stage() -> None:
+            ring.full(cursor.stage).wait(cursor.phase)
+            for key, scale in ahead.items():
+                scale.set(read_scale(ring, self.piece, cursor.stage, key))
+
+        open_stage()
         with ir.loop(hot=True):
-            stage, following = ir.snapshot(cursor.stage), {key: ir.snapshot(scale) for key, scale in ahead.items()}
-            for index, (depth, tile) in enumerate(runs, 1):
-                steps, scales = range(depth, depth + g.run_depth, self.instruction.k), following
-                running = ir.multiply_async(self.instruction, [self._product(tile, k, partial) for k in steps], overwrite=True)
-                if index < len(runs):
-                    following = self._scales(*runs[index])
-                else:
+            stage, scales = ir.snapshot(cursor.stage), {key: ir.snapshot(scale) for key, scale in ahead.items()}
+            for depth, tile in runs:
+                steps, is_last = range(depth, depth + g.run_depth, self.instruction.k), (depth, tile) == runs[-1]
+                products = [self._product(tile, k, partial) for k in steps]
+                running = ir.multiply_async(self.instruction, products, overwrite=True)
+                if is_last:
                     cursor.advance()
                     left.set(left - 1)
                     with ir.when(left > 0):
-                        ring.full(cursor.stage).wait(cursor.phase)
-                        for key, scale in self._scales(*runs[0]).items():
-                            ahead[key].set(scale)
+                        open_stage()
                 ir.wait(running)
-                if index == len(runs):
+                if is_last:
                     ring.release(stage)
-                self._add(tile, partial, scales)
+                for slot, register in enumerate(self._registers(tile)):
+                    term, total = ir.extract(partial, slot, ir.F32), self.acc.get(register)[0]
+                    factors = [scales[key] for key in scales_of(g, register, depth)]
+                    self.acc.set(register, (ir.fma(term, reduce(mul, factors), total) if factors else total + term,))
             ir.break_if(left.eq(0))
         pass_turn()
 
     def _registers(self, tile: int) -> range:
         return range(tile * self.acc.per_tile, tile * self.acc.per_tile + self.instruction.d.registers)
-
-    def _scales(self, depth: int, tile: int) -> dict[ScaleKey, Value]:
-        return read_scales(self.ring, self.piece, self.cursor.stage, depth, self._registers(tile))
-
-    def _add(self, tile: int, partial: Var, scales: Mapping[ScaleKey, Value]) -> None:
-        for slot, register in enumerate(self._registers(tile)):
-            term, total = ir.extract(partial, slot, ir.F32), self.acc.get(register)[0]
-            factors = [scales[key] for key in scales_of(self.ring.g, register)]
-            self.acc.set(register, (ir.fma(term, reduce(mul, factors), total) if factors else total + term,))
 
     def _product(self, tile: int, k: int, into: Var) -> SharedProduct:
         g = self.ring.g

@@ -20,7 +20,7 @@ from gemmsmith.targets import MatrixInstruction, Target
 LINE_BYTES = 128
 MAX_BOX_LINES = 256
 MAX_STAGES = 16
-AMPLE_STAGES = 5
+FEW_STAGES, AMPLE_STAGES = 4, 5
 GROUP_BOX_LINES = 32  # The end of a group is fetched in boxes of up to this many lines.
 SHORT_DEPTH = 128  # As much of K as may be summed in a short accumulator.
 STORE_ROWS = 16  # What one wave holds of an instruction tile, and stores with one bulk copy.
@@ -141,7 +141,7 @@ class RingGeometry(Tiling):
     def scale_span(self, side: str) -> int:
         """Aligned runs of this many rows (or columns) of a thread's results share one of the operand's scales."""
         scales, axis = self.kind.scales(side), AXIS_OF[side]
-        span = math.gcd(scales.rows, self.span(axis)) if scales else self.solution.tile(axis)
+        span = math.gcd(scales.rows if scales else 0, self.span(axis))
         return span if span % 8 == 0 else 1  # Threads start at up to 7 along either axis.
 
     @property
@@ -152,7 +152,8 @@ class RingGeometry(Tiling):
 
     @property
     def consumer_words(self) -> int:
-        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0) + self.scale_words
+        scales = 2 * self.scale_words * (self.solution.tile_k // self.run_depth)  # This stage's and the next one's.
+        return self.accumulator_words + (self.instruction.d.registers if self.promotes else 0) + scales
 
     @property
     def even_registers(self) -> int:
@@ -188,7 +189,7 @@ class RingGeometry(Tiling):
         even = math.gcd(widest, self.instruction.n)
         if self._stageable_inputs:
             return even
-        wanted = self.solution.stages or min(AMPLE_STAGES, self._stages_beside(self._patches(even)))
+        wanted = self.solution.stages or min(max(self._stages_beside(self._patches(even)), FEW_STAGES), AMPLE_STAGES)
         widths = [columns for columns in (widest, widest // 2) if columns <= self.instruction.n]
         return next((columns for columns in widths if self._stages_beside(self._patches(columns)) >= wanted), even)
 
@@ -231,7 +232,7 @@ class RingGeometry(Tiling):
         if not (names := self._stageable_inputs) or not self.bulk_outputs or self.store_columns < 16:
             return []
         taken = self.staging_bytes + len(names) * self.consumer_waves * self.input_buffer_bytes
-        return names if self._stages_beside(taken) >= max(4, self.solution.stages) else []
+        return names if self._stages_beside(taken) >= max(FEW_STAGES, self.solution.stages) else []
 
     @property
     def inbox_bytes(self) -> int:

@@ -1,6 +1,5 @@
 """One NVIDIA GPU."""
 
-import ctypes
 import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from gemmsmith.errors import DeviceError
 from gemmsmith.ir import Signature
 from gemmsmith.kernels import Launches
 from gemmsmith.problem.dtypes import Array
-from gemmsmith.runtime.cuda.driver import call, outside_capture, raw
+from gemmsmith.runtime.cuda.driver import call, outside_capture
 from gemmsmith.runtime.cuda.executable import CudaExecutable, launch_config
 from gemmsmith.runtime.cuda.stream import CudaStream
 from gemmsmith.runtime.cuda.workspace import Workspaces
@@ -75,16 +74,10 @@ class CudaDevice:
         # A cubin runs only within its major version. On a later card the driver compiles the PTX instead.
         self._loads_source = target is SM80 and card.capability[0] != 8
         self._context = call("cuDevicePrimaryCtxRetain", card.handle)
-        self._context_address, self._found = int(self._context), ctypes.c_uint64()
-        self._find_context = functools.partial(raw("cuCtxGetCurrent"), ctypes.byref(self._found))
+        self.context_address = int(self._context)
         self._functions: dict[str, tuple[Any, Signature]] = {}
         with self.current(), outside_capture():
             self.workspaces = Workspaces()
-
-    def is_current(self) -> bool:
-        """Ask with the lock held."""
-        self._find_context()
-        return self._found.value == self._context_address
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -117,7 +110,8 @@ class CudaDevice:
         return int(each) * self.chip.compute_units
 
     def bind(self, kernels: Mapping[str, KernelSource], launches: Launches) -> Executable:
-        return CudaExecutable(self, {role: self._function(source) for role, source in kernels.items()}, launches)
+        functions = {role: self._function(source) for role, source in kernels.items()}
+        return CudaExecutable(self, functions, launches).launch  # A bound method is called faster than an object.
 
     @contextmanager
     def allocation(self, size: int) -> Iterator[int]:

@@ -33,10 +33,10 @@ def call(name: str, *args: Any) -> Any:
 
 
 @functools.cache
-def raw(name: str, *argument_types: Any) -> Callable[..., int]:
-    """A driver function that takes plain addresses, and returns its status."""
+def raw(name: str, *argument_types: Any, may_block: bool = True) -> Callable[..., int]:
+    """A driver function that takes plain addresses, and returns its status. One that cannot block keeps the GIL."""
     address, _ = call("cuGetProcAddress", name.encode(), API_VERSION, 0)
-    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+    return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int, *argument_types)(int(address))
 
 
 @contextmanager

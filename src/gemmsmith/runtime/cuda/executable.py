@@ -124,16 +124,19 @@ class CudaExecutable:
         self._steps = [_Step(*functions[launch.role], launch) for launch in launches.steps]
         self._writers = [writer for step in self._steps for writer in step.writers]
         self._needs_workspace = bool(launches.workspace_bytes or launches.counter_bytes)
+        self._context = ctypes.c_uint64()  # This thread's, when a call last looked.
+        self._find_context = functools.partial(raw("cuCtxGetCurrent", may_block=False), ctypes.byref(self._context))
         self._addresses: Addresses = {}
         self._scalars: Scalars | None = None
         self._stream: int | None = None
 
-    def __call__(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
+    def launch(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
         device = self._device
         with device.lock:
-            if not device.is_current():
+            self._find_context()
+            if self._context.value != device.context_address:
                 with device.current():
-                    return self(addresses, scalars, stream)
+                    return self.launch(addresses, scalars, stream)
             if self._needs_workspace:
                 block = device.workspaces.block(stream, self._launches.counter_bytes, self._launches.workspace_bytes)
                 addresses = {**addresses, WORKSPACE: block.scratch, COUNTERS: block.counters}
