@@ -147,7 +147,8 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in ran
         ("a: 1\nb: !!python/object/apply:print [x]\n", "line 2: the tag"),
         ("a: &a [*a]\n", "line 1: the alias"),
         ("a: 1\n---\nb: 2\n", "line 2: a second YAML document"),
-        ("- - [1, 2]\n      3\n", "line 1: this is not valid YAML"),
+        ("a: 1\n" * 9 + "b: [\n" + "a: 1\n" * 9, "this is not valid YAML.*from line 10"),
+        ("a: !run 0\n", "line 1: the tag"),
         ("a: 1\nb: \x00\n", "line 2: this is not text"),
         pytest.param("[" * 99 + "]" * 99, "limit of 32 levels", id="nesting"),
         pytest.param(BOMB, "aliases expand past the limit", id="expansion"),
@@ -160,10 +161,15 @@ def test_bad_yaml_is_refused(tmp_path, text, words):
         load(path)
 
 
-def test_rows_of_numbers_read_as_any_parser_would(tmp_path):
-    text = "- - [1, -2, 0.50]\r\n  - [3]\r\n- [4,5]\n- [6, x]\n- [7, 8] # More.\n"
-    (path := tmp_path / "rows.yaml").write_bytes(text.encode())
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_runs_of_regular_lines_read_as_any_parser_would(tmp_path, newline):
+    values = ("1", "-2.5", "true", "null", "x_y", "[]", "[1, I, -3]", "0x10", "1", "two\n     words", "3")
+    pairs = "".join(f"  k{n}: {value}\n" for n, value in enumerate(values))
+    rows = "".join(f"  - - [{n}, -2]\n    - [0, 0.50]\n" for n in range(6))
+    text = f"- &first\n{pairs}- k0: 7\n{pairs}-\n{rows}    - third\n{rows}- *first\n"
+    (path := tmp_path / "runs.yaml").write_text(text, newline=newline)
     assert load(path) == yaml.safe_load(text)
+    assert [load(path)[0].lines[key] for key in ("k0", "k7", "k10")] == [1, 8, 12]
 
 
 def test_yaml_as_people_write_it(tmp_path):

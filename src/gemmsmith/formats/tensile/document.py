@@ -8,6 +8,8 @@ import re
 import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import yaml
 
 from gemmsmith.collector import paused_collector
 from gemmsmith.errors import InvalidInput, unknown
+from gemmsmith.formats.tensile.runs import RUN_TAG, Runs
 
 MAX_BYTES = 512 * 2**20
 MAX_DEPTH = 32
@@ -37,8 +40,6 @@ _SLIPS = {
     "\N{NO-BREAK SPACE}".encode(): "replace the no-break space here with a plain one",
     b"```": "remove the lines of backticks",
 }
-_NUMBER = rb"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,24})?"
-_ROW = re.compile(rb"^( *(?:- )+)\[(%b(?:, %b)*+)\](?=\r?$)" % (_NUMBER, _NUMBER), re.MULTILINE)
 
 
 class Map(dict[Any, Any]):
@@ -111,11 +112,11 @@ def shown(value: object) -> str:
 
 
 def load(path: Path) -> Any:
-    # A size table is mostly lines such as `- [128, 64, 1, 512]`. As one tagged scalar, each costs one event, not ten.
-    text = _ROW.sub(lambda row: b"%b!numbers %b" % row.groups(), _bytes_of(path))
+    builder = _Builder(path)
+    text = builder.runs.rest
     try:
         with paused_collector():
-            return _Builder(path).build(_PARSER(text))
+            return builder.build(_PARSER(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         within = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -169,7 +170,8 @@ class _Scalars(dict[str, Any]):
 
 class _Builder:
     def __init__(self, path: Path) -> None:
-        self.path, self.aliased = path, 0
+        self.path, self.aliased, self.scalars = path, 0, _Scalars(_WORDS)
+        self.runs = Runs(_bytes_of(path), self.scalars.__getitem__)
         self.anchors: dict[str, Any] = {}
         self.extents: dict[int, tuple[int, int]] = {}
 
@@ -177,7 +179,7 @@ class _Builder:
         return InvalidInput(f"{self.path}, line {event.start_mark.line + 1}: {message}")
 
     def build(self, parser: Any) -> Any:
-        scalars, documents = _Scalars(_WORDS), list[Any]()
+        scalars, documents = self.scalars, list[Any]()
         outer: list[tuple[Any, Any, str | None]] = []
         current: Any = documents
         key: Any = _NO_KEY
@@ -185,7 +187,9 @@ class _Builder:
         for event in iter(parser.get_event, None):
             kind = type(event)
             if kind is scalar:
-                value = scalars[event.value] if event.implicit[0] else self.quoted(event, scalars)
+                if event.tag == RUN_TAG and key is _NO_KEY and self.spliced(event, current, parser):
+                    continue
+                value = scalars[event.value] if event.implicit[0] else self.quoted(event)
                 anchor = event.anchor
             elif kind is sequence or kind is yaml.MappingStartEvent:
                 if event.tag or len(outer) >= MAX_DEPTH:
@@ -216,14 +220,21 @@ class _Builder:
                 key, current.lines[value] = value, event.start_mark.line
         return next(filter(None, documents), None)
 
-    def quoted(self, event: Any, scalars: _Scalars) -> Any:
-        if event.tag == "!numbers":
-            numbers = list(map(scalars.__getitem__, event.value.split(", ")))
-            if event.start_mark.line != event.end_mark.line:
-                raise self.error(event, "this is not valid YAML: the next line is indented too far")
-            return numbers
+    def spliced(self, event: Any, holder: list[Any] | Map, parser: Any) -> bool:
+        """Whether the event stood for a run, which is now in `holder`."""
+        if isinstance(holder, list):
+            holder += (rows := self.runs.rows(event.value) or [])
+            return bool(rows)
+        if pairs := self.runs.pairs(event.value):
+            holder.update(pairs)
+            holder.lines.update(zip(map(itemgetter(0), pairs), count(event.start_mark.line)))
+            if not isinstance(parser.get_event(), yaml.ScalarEvent):  # The stand-in's value, unless a user typed it.
+                return False
+        return bool(pairs)
+
+    def quoted(self, event: Any) -> Any:
         self.check_opening(event, 0)
-        return scalars[event.value] if event.tag and not event.tag.endswith("str") else event.value
+        return self.scalars[event.value] if event.tag and not event.tag.endswith("str") else event.value
 
     def check_opening(self, event: Any, depth: int) -> None:
         if event.tag and event.tag not in _TAGS:
@@ -235,8 +246,8 @@ class _Builder:
         if event.anchor not in self.anchors:
             raise self.error(event, f"the alias {event.anchor!r:.40} must come after the whole of its anchor")
         value = self.anchors[event.anchor]
-        count, height = self.extent(value)
-        self.aliased += count
+        values, height = self.extent(value)
+        self.aliased += values
         if self.aliased > MAX_ALIASED_VALUES:
             raise self.error(event, f"aliases expand past the limit of {MAX_ALIASED_VALUES:,} values")
         if depth + height > MAX_DEPTH:
