@@ -25,6 +25,7 @@ Division = Literal["", "split_k", "stream_k"]
 MOST_KERNELS = 15  # One row is a problem type of its own, and makes 16.
 FIRST_RANGE = 4096
 STREAM_K_GAIN = 0.06
+POWER_OF_TWO_WEIGHT = 0.5  # Sizes count by their logarithm, 0.69 for each doubling; these are commoner than the rest.
 _KERNELS: dict[Division, int] = {"": 1, "split_k": 2, "stream_k": 1}  # A split has a finishing kernel.
 _FIRST_ROWS = (8, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, FIRST_RANGE + 1, 128))
 
@@ -40,8 +41,9 @@ def repertoire(
     problem: Problem, end: int, menu: Sequence[RingGeometry], chip: Chip, *, may_divide: bool
 ) -> set[tuple[int, Division]]:
     """Places in `menu`, and how each divides K, for all M in the range that ends at `end`."""
-    rows = np.array(_FIRST_ROWS if end == FIRST_RANGE else range(end // 16 + end // 48, end + 1, end // 48), float)
+    rows = np.array(_FIRST_ROWS if end == FIRST_RANGE else range(end // 16 + end // 64, end + 1, end // 64), float)
     weights = np.diff(np.log(rows), prepend=np.log(2 if end == FIRST_RANGE else end // 16))
+    weights += POWER_OF_TWO_WEIGHT * (np.log2(rows) % 1 == 0)
     tables = _prices(problem, rows, menu, chip, may_divide)
     prices = np.log(np.concatenate(list(tables.values())))
     entries = [(place, division) for division in tables for place in range(len(menu))]
