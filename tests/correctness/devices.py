@@ -41,6 +41,8 @@ def small_tiles(device, **fixed):
     """K is divided only as `fixed` says."""
     if device.target.copy_engine == "tma":
         return {**COPY_ENGINE, "cluster_m": 1, "cluster_n": 1, "cluster_k": 1, "split_k": 1, **fixed}
+    if device.target.copy_engine:  # Selection takes the Tensor Data Mover wherever that can read the operands.
+        return {"tile_m": 32, "tile_n": 32, "tile_k": 64, "split_k": 1, **fixed}
     return {**COOPERATIVE, "split_k": 1, **fixed}
 
 
