@@ -88,6 +88,12 @@ def test_a_column_major_entry_serves_the_row_major_call_correctly():
     assert check(prepare_solution(call, open_device("gfx942", "emulator"), choice.solution), sample_call(call)) == []
 
 
+@pytest.mark.parametrize("name", ["evict_first", "engine_operands", "engine_iterate"])
+def test_a_mirror_exchanges_the_operands_that_a_parameter_names(entry, name):
+    mirrors = (mirrored_solution(replace(entry.solution, **{name: value})) for value in ("a", "b", "ab"))
+    assert [getattr(mirror, name) for mirror in mirrors] == ["b", "a", "ab"]
+
+
 @pytest.mark.parametrize(
     ("own", "mirrored"),
     [

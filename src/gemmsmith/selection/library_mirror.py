@@ -11,6 +11,7 @@ from gemmsmith.solution import Solution
 
 _AXES = str.maketrans("mn", "nm")
 _OPERANDS = str.maketrans("ab", "ba")
+_NAMING_OPERANDS = ("evict_first", "engine_operands", "engine_iterate")
 _OTHER = {"a": "b", "b": "a", "m": "n", "n": "m"}
 
 
@@ -50,7 +51,7 @@ def mirrored_solution(solution: Solution) -> Solution:
         "blocks_m": max(1, s.instruction[3] // s.blocks_m) if s.instruction else 1,
         "lanes_m": 0,  # Its counterpart depends on the wave's width, so it is derived again.
         "mapping": -s.mapping,
-        "evict_first": s.evict_first.translate(_OPERANDS),
+        **{name: "".join(sorted(getattr(s, name).translate(_OPERANDS))) for name in _NAMING_OPERANDS},
         "stagger_mapping": 1 - s.stagger_mapping if s.stagger and s.stagger_mapping < 2 else s.stagger_mapping,
         "requires": tuple((_other_subject(subject), *rest) for subject, *rest in s.requires),
     }
