@@ -172,6 +172,10 @@ MISTAKES = {
     r"a holds float4_e2m1fn unpacked": lambda: matmul(np.ones((4, 64), ml_dtypes.float4_e2m1fn), W.T),
     r"K must be contiguous": lambda: matmul(Quantized(np.asfortranarray(X.data), X.scales, "mxfp4"), W.T),
     r"d cannot have the type e2m1": lambda: matmul(X, W.T, out_dtype="e2m1"),
+    r"fast_accumulate is for fp8 products, not e2m1": lambda: matmul(
+        operand("mxfp8", 4, 64), W.T, fast_accumulate=True
+    ),
+    r"e2m1 and i8 cannot be multiplied .*; convert": lambda: matmul(X, np.ones((64, 4), np.int8), precision="f16"),
     r"einsum takes plain arrays": lambda: gemmsmith.einsum("mk,kn->mn", X, W.T),
     r"groups along K": lambda: gemmsmith.grouped_matmul(X, W.T, [32, 64]),
     r"out overlaps a.scales": lambda: matmul(

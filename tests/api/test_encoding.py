@@ -150,7 +150,7 @@ def test_metadata_names_the_places_low_bits_first():
     assert sparse.metadata.tolist() == [[0b01_00_11_01, 0b11_00_10_00]]
 
 
-@pytest.mark.parametrize("layout", [0, 1])
+@pytest.mark.parametrize("layout", [np.int64(0), 1])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fnuz, np.int8, np.float32])
 def test_every_pattern_survives_compression(dtype, layout):
     patterns = [[-128 * (n >> place & 1) for place in range(4)] for n in range(16) if n.bit_count() <= 2]
@@ -188,6 +188,9 @@ MISTAKES = {
     r"x\[2, 8:12\] holds 1, 0, 2.5, -3": lambda: compress(with_one(0 * ONES, np.s_[2, 8:12], [1, 0, 2.5, -3])),
     r"x\[4:8, 3\] holds": lambda: compress(with_one(0 * ONES.T, np.s_[4:7, 3], 1), axis=0),
     r"K is 12, .* multiple of 8": lambda: compress(0 * ONES[:, :12]),
+    r"x holds uint8, which cannot be sparse": lambda: compress(bytes_of(4, 8, value=0)),
+    r"values holds complex128, which cannot be sparse": lambda: Sparse(ONES.astype(complex), bytes_of(4, 16)),
+    r"e4m3 is a plain type": lambda: quantize(ONES, "e4m3"),
     r"metadata_layout=2": lambda: compress(0 * ONES, metadata_layout=2),
     r"metadata\[3, 5\] is 0x46, .*\(2, 1\)": lambda: Sparse(ONES, with_one(bytes_of(4, 16), (3, 5), 0x46)),
     r"metadata\[0, 0\] is 0xf4, .*\(3, 3\)": lambda: Sparse(ONES, torch.from_numpy(bytes_of(4, 16, value=0xF4))),

@@ -57,8 +57,9 @@ def problem_type(tensors: Mapping[str, Tensor], batching: Batching, arguments: A
     if fields.get("input_rounding", "nearest") != "nearest" and BF16 not in fields.values():
         raise InvalidInput("input_rounding applies to operands that are rounded to bf16; add precision='bf16'")
     kind = ProblemType(a=a, b=b, d=d, epilogue=epilogue, batching=batching, **fields)
-    if kind.fast_accumulate and not kind.factor_types[0].is_fp8:
-        raise InvalidInput(f"fast_accumulate is for fp8 products, not {kind.factor_types[0]}; drop it")
+    for factor in kind.factor_types:
+        if kind.fast_accumulate and not factor.is_fp8:
+            raise InvalidInput(f"fast_accumulate is for fp8 products, not {factor}; drop it")
     return kind
 
 

@@ -20,11 +20,12 @@ from gemmsmith.api.spans import HOST
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.problem.block_scales import SCALINGS
-from gemmsmith.problem.dtypes import E8M0, Array
+from gemmsmith.problem.dtypes import DTYPES, E8M0, Array
 from gemmsmith.problem.encoding import GROUP, METADATA_DEPTH, positions_in
 from gemmsmith.problem.operand_types import QUANTIZED, OperandType
 
 K_AXIS = {"a": -1, "b": -2}
+_SPARSE_TYPES = tuple(dict.fromkeys(dtype.numpy.name for dtype in DTYPES.values() if dtype.kind != "complex"))
 
 
 class Encoded:
@@ -135,6 +136,7 @@ class Sparse(Encoded):
 
     def __post_init__(self) -> None:
         axis, shape = k_axis("values", self.values, self.axis), list(self.values.shape)
+        check_sparse_type("values", self.values)
         library = library_of("metadata", self.metadata)
         _check_type("metadata", self.metadata, ["uint8"])
         shape[axis] *= 2
@@ -147,6 +149,11 @@ class Sparse(Encoded):
 
 
 def quantized_type(name: object) -> OperandType:
+    if isinstance(name, str) and name in DTYPES:
+        raise InvalidInput(
+            f"{name} is a plain type, which needs no wrapper; convert the array, "
+            "or name a format with scales, such as 'mxfp8' or 'e4m3_1x128'"
+        )
     if not isinstance(name, str) or name not in QUANTIZED:
         raise unknown("format", name, QUANTIZED)
     return QUANTIZED[name]
@@ -165,6 +172,13 @@ def k_axis(name: str, array: Any, axis: object) -> int:
 def check_depth(k: int, multiple: int, what: str) -> None:
     if k % multiple:
         raise InvalidInput(f"K is {k}, but {what} needs a multiple of {multiple} to fill its bytes; pad it with zeros")
+
+
+def check_sparse_type(name: str, array: Any) -> None:
+    if _type_name(array) not in _SPARSE_TYPES:
+        raise InvalidInput(
+            f"{name} holds {_type_name(array)}, which cannot be sparse; convert it to one of {', '.join(_SPARSE_TYPES)}"
+        )
 
 
 def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:

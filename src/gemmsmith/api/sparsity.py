@@ -1,9 +1,10 @@
 """Compressing a 2:4 sparse matrix, and back. Values move as their bits, so every type takes the same code."""
 
+import numbers
 from typing import Any
 
 from gemmsmith.api.array_math import converted, first_position, index_text, pieces, readable, readable_pair
-from gemmsmith.api.operands import Sparse, check_depth, k_axis
+from gemmsmith.api.operands import Sparse, check_depth, check_sparse_type, k_axis
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.encoding import GROUP, METADATA_DEPTH, grouped, joined, metadata_of, spread
 
@@ -15,10 +16,9 @@ def compress(x: Any, *, axis: int = -1, metadata_layout: int = 1) -> Sparse:
     with `matmul(x, w.T)`. The metadata is contiguous along K in layout 0, and along the other axis in layout 1.
     """
     axis = k_axis("x", x, axis)
+    check_sparse_type("x", x)
     xp, x, span = readable("x", x)
-    if span.dtype.kind == "complex":
-        raise InvalidInput(f"x holds {span.dtype}, but a sparse operand is real; multiply it as a dense one")
-    if not isinstance(metadata_layout, int) or metadata_layout not in (0, 1):
+    if not isinstance(metadata_layout, numbers.Integral) or int(metadata_layout) not in (0, 1):
         raise InvalidInput(f"metadata_layout={metadata_layout!r:.40} does not exist; use 0 or 1")
     bits = _bits(x.swapaxes(axis, -1), xp)
     *batch, rows, k = bits.shape

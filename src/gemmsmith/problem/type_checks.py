@@ -19,7 +19,10 @@ def check_type(kind: "ProblemType") -> None:
     if not can_multiply(a, b):
         raise InvalidInput(f"cannot multiply {a} by {b}; convert one, or name a type to multiply both in")
     if (kind.a.dtype.kind, kind.b.dtype.kind) != (a.kind, b.kind):
-        raise InvalidInput(f"{kind.a.dtype} and {kind.b.dtype} cannot be multiplied as {a} and {b}")
+        raise InvalidInput(
+            f"{kind.a.dtype} and {kind.b.dtype} cannot be multiplied as {a} and {b}, since a kernel does not convert "
+            "between integer, real and complex types; convert the array first"
+        )
     if kind.accumulate not in (None, natural_accumulator(a), *((F16,) if a is F16 else ())):
         raise InvalidInput(f"{a} cannot accumulate in {kind.accumulate}; use {natural_accumulator(a)}")
     if kind.compute not in (None, kind.acc_type, *((F32,) if kind.acc_type in (I32, F16) else ())):
@@ -50,7 +53,7 @@ def _check_encoding(kind: "ProblemType") -> None:
         if side == kind.sparse and (tensor.dtype.is_sub_byte or tensor.dtype.kind == "complex"):
             raise Unsupported(f"a sparse operand cannot be {tensor.dtype}; use a real type of 8 bits or more")
         if scales and kind.acc_type is not F32:
-            raise Unsupported(f"block scales apply to sums in f32, not {kind.acc_type}; use fp8 or another float")
+            raise Unsupported(f"block scales apply to sums in f32, not {kind.acc_type}; multiply and sum in f32")
         if scales and scales.rows > 1 and (side, kind.ragged_axis) == ("a", "m"):
             raise Unsupported(f"a group may start inside a block of {scales.rows} rows of A; scale each row")
         if scales and scales.interleave > 1 and kind.batching in ("ragged_m", "list"):
