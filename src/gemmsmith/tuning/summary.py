@@ -44,8 +44,8 @@ def type_label(kind: ProblemType) -> str:
     steps = ["alpha"] * epilogue.alpha + [*epilogue.tensors, *(each.name for each in epilogue.activations)]
     output = f">{kind.d.dtype}" * (kind.d.dtype.name != factors)
     batching = [kind.batching] * (kind.batching not in ("single", "strided"))
-    batching += [f"{each.a},{each.b}->{each.d}" for each in [kind.contraction] if each]
-    return " ".join([factors + output, kind.layout, *batching, *steps])
+    indices = [f"{each.a},{each.b}->{each.d}"] if (each := kind.contraction) else []
+    return " ".join([factors + output, kind.layout, *batching, *indices, *steps])
 
 
 def problem_row(problem: Problem, calls: int, names: Sequence[str] = ()) -> Row:
