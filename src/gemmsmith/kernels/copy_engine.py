@@ -44,13 +44,13 @@ def copy_engine_gemm(g: RingGeometry) -> None:
 
     for_producer, for_consumers = g.register_split or (None, None)
     with ir.role(range(g.consumer_waves, g.threads // g.target.lanes), for_producer):
-        ir.section("producer")
-        with ir.when(ir.wave_id().eq(g.consumer_waves)), ir.when(ir.elect()):
-            _produce(g, ring)
-        if g.extras:
+        if g.extras:  # Before any lane is elected, or ptxas no longer treats the wave's values as uniform.
             ir.section("supplier")
             with ir.when(ir.wave_id().eq(g.consumer_waves + 1)):
                 supply_extras(ring)
+        ir.section("producer")
+        with ir.when(ir.wave_id().eq(g.consumer_waves)), ir.when(ir.elect()):
+            _produce(g, ring)
     with ir.role(range(g.consumer_waves), for_consumers):
         ir.section("consumers")
         _consume(g, ring, turns, output)

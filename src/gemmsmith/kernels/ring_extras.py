@@ -1,5 +1,6 @@
 """Block scales and sparse metadata in the ring: the wave that supplies them, and how consumers read them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith import ir
@@ -13,34 +14,57 @@ from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.targets import Layout
 
 POSITIONS_PER_BYTE = 4
+CHUNKS_AHEAD = 8  # Unprefetched, 1x128 scales that came from DRAM cost a large product 6% of its cycles on an H100.
 
 
 def supply_extras(ring: StageRing) -> None:
-    """For one wave. It follows the producer round the ring, and never waits for its own copies."""
+    """For one wave, which follows the producer round the ring."""
     g, cursor = ring.g, Cursor(ring.g.stages, phase=1)
     if g.solution.dependent_launch:
         ir.await_earlier_kernels()
     for piece in Work(g).pieces():
+        for chunk in ir.counted(ir.minimum(piece.chunks, CHUNKS_AHEAD)):
+            _prefetch(g, piece, chunk)
         for chunk in ir.counted(piece.chunks, hot=True):
+            with ir.when(chunk + CHUNKS_AHEAD < piece.chunks):
+                _prefetch(g, piece, chunk + CHUNKS_AHEAD)
             ring.empty(cursor.stage).wait(cursor.phase)
             for name in g.extras:
-                _copy(ring, name, piece, piece.chunk_number(chunk) * g.solution.tile_k, cursor.stage)
+                _copy(ring, name, _entries(g, name, piece, chunk), cursor.stage)
             ring.full(cursor.stage).arrive_after_copies()
             cursor.advance()
     ir.wait(ir.commit("copy"))
 
 
-def _copy(ring: StageRing, name: str, piece: Piece, depth: Value, stage: Value) -> None:
-    """Entries past the tensor's end arrive as zeros."""
-    extra, product, start = ring.g.extras[name], piece.product, {**piece.corner, "k": depth}
-    corner: dict[str, Operand] = {axis: start[axis] // block for axis, block in extra.blocks.items()}
-    origin = {axis: extra.copies.origin(axis, ir.lane_id()) for axis in corner}
+def _entries(g: RingGeometry, name: str, piece: Piece, chunk: Value) -> TileAccess:
+    """Seen from each lane's own first entry. K is added last, so that the rest of the address leaves the loop."""
+    extra, view, axis = g.extras[name], piece.product.view(name), AXIS_OF[g.kind.operand_of(name)]
+    start = {axis: ir.as_value(piece.corner[axis]), "k": piece.chunk_number(chunk) * g.solution.tile_k}
+    corner = {each: start[each] // block for each, block in extra.blocks.items()}
+    origin = {each: extra.copies.origin(each, ir.lane_id()) for each in corner}
     limit: dict[str, Operand] = {
-        axis: ir.minimum(ir.ceil_div(product.size(axis), block) - corner[axis], extra.extents[axis])
-        for axis, block in extra.blocks.items()
+        each: ir.minimum(ir.ceil_div(piece.product.size(each), block) - corner[each], extra.extents[each]) - origin[each]
+        for each, block in extra.blocks.items()
     }
-    access = TileAccess(product.view(name), extra.copies, Place(corner, origin, limit), extra.width, wide=True)
-    own = ring.extra_offset(stage, name) + sum(origin[axis] * extra.stride(axis) for axis in origin)
+    address = view.at({axis: corner[axis] + origin[axis], "k": origin["k"]}) + ir.widen(corner["k"]) * view.stride("k")
+    here: dict[str, Operand] = dict.fromkeys(corner, 0)
+    return TileAccess(replace(view, address=address), extra.copies, Place(here, here, limit), extra.width, wide=True)
+
+
+def _prefetch(g: RingGeometry, piece: Piece, chunk: Value) -> None:
+    """Into L2. Many short lines along K are left out: each serves several chunks, and asking again is dear."""
+    for name, extra in g.extras.items():
+        access = _entries(g, name, piece, chunk)
+        vectors = len(access.vectors.starts)
+        for vector in range(vectors) if extra.tensor.fastest != "k" or vectors == 1 else ():
+            ir.prefetch(access.pointer(vector))
+
+
+def _copy(ring: StageRing, name: str, access: TileAccess, stage: Value) -> None:
+    """Entries past the tensor's end arrive as zeros."""
+    extra = ring.g.extras[name]
+    own = sum(extra.copies.origin(axis, ir.lane_id()) * extra.stride(axis) for axis in extra.blocks)
+    own = ring.extra_offset(stage, name) + own
     for vector, place in enumerate(access.vectors.starts):
         offset = own + sum(place[axis] * extra.stride(axis) for axis in place)
         ir.copy_to_shared(access.pointer(vector), ring.extras, offset, extra.vector_bytes)

@@ -81,7 +81,7 @@ class _Loop:
             # Running multiplies may still read their sparse positions, so two sets of registers take turns.
             for _ in range(2 if self.instruction.indices else 1):
                 ring.full(cursor.stage).wait(cursor.phase)
-                products = [self._product(tile, k, self.acc.tiles[tile][0]) for k in depths for tile in self.tiles]
+                products = [self._product(cursor.stage, t, k, self.acc.tiles[t][0]) for k in depths for t in self.tiles]
                 started = ir.multiply_async(self.instruction, products)
                 ir.wait(running)
                 ring.release(running_stage, when=chunk > 0)
@@ -116,7 +116,7 @@ class _Loop:
             stage, scales = ir.snapshot(cursor.stage), {key: ir.snapshot(scale) for key, scale in ahead.items()}
             for depth, tile in runs:
                 steps, is_last = range(depth, depth + g.run_depth, self.instruction.k), (depth, tile) == runs[-1]
-                products = [self._product(tile, k, partial) for k in steps]
+                products = [self._product(stage, tile, k, partial) for k in steps]
                 running = ir.multiply_async(self.instruction, products, overwrite=True)
                 if is_last:
                     cursor.advance()
@@ -136,21 +136,21 @@ class _Loop:
     def _registers(self, tile: int) -> range:
         return range(tile * self.acc.per_tile, tile * self.acc.per_tile + self.instruction.d.registers)
 
-    def _product(self, tile: int, k: int, into: Var) -> SharedProduct:
+    def _product(self, stage: Value, tile: int, k: int, into: Var) -> SharedProduct:
         g = self.ring.g
-        first, second = (self._matrix(side, tile, k) for side in ("ba" if g.solution.swap else "ab"))
+        first, second = (self._matrix(stage, side, tile, k) for side in ("ba" if g.solution.swap else "ab"))
         if not self.instruction.indices:
             return SharedProduct(into, first, second)
         index_set = k // self.instruction.k % g.index_sets
         row, depth = self._row(g.kind.sparse, tile), k - index_set * self.instruction.k
-        indices = read_indices(self.ring, self.instruction.indices, self.cursor.stage, row, depth)
+        indices = read_indices(self.ring, self.instruction.indices, stage, row, depth)
         return SharedProduct(into, first, second, indices, index_set)
 
     def _row(self, side: str, tile: int) -> Value:
         g, axis = self.ring.g, AXIS_OF[side]
         return _worker_origin(g, axis) + g.accumulator.offsets(axis)[tile * g.instruction.d.registers]
 
-    def _matrix(self, side: str, tile: int, k: int) -> SharedMatrix:
+    def _matrix(self, stage: Value, side: str, tile: int, k: int) -> SharedMatrix:
         g, boxes, row = self.ring.g, self.ring.g.boxes(side), self._row(side, tile)
         k_major, stored = boxes.axes[1] == "k", g.stored(side, k)
         if k_major:
@@ -158,5 +158,5 @@ class _Loop:
             offset = row * boxes.line_bytes + column * boxes.box_bytes + within * g.kind.tensors[side].dtype.bytes
         else:
             offset = row * (boxes.box_bytes // boxes.line_length) + stored * boxes.line_bytes
-        offset, filled = self.ring.offset(self.cursor.stage, side) + offset, self.piece.limit(AXIS_OF[side]) - row
+        offset, filled = self.ring.offset(stage, side) + offset, self.piece.limit(AXIS_OF[side]) - row
         return SharedMatrix(self.ring.buffer, offset, k_major, boxes.box_bytes, boxes.line_bytes, filled)
