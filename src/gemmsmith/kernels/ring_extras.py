@@ -43,7 +43,8 @@ def _entries(g: RingGeometry, name: str, piece: Piece, chunk: Value) -> TileAcce
     corner = {each: start[each] // block for each, block in extra.blocks.items()}
     origin = {each: extra.copies.origin(each, ir.lane_id()) for each in corner}
     limit: dict[str, Operand] = {
-        each: ir.minimum(ir.ceil_div(piece.product.size(each), block) - corner[each], extra.extents[each]) - origin[each]
+        each: ir.minimum(ir.ceil_div(piece.product.size(each), block) - corner[each], extra.extents[each])
+        - origin[each]
         for each, block in extra.blocks.items()
     }
     address = view.at({axis: corner[axis] + origin[axis], "k": origin["k"]}) + ir.widen(corner["k"]) * view.stride("k")

@@ -104,7 +104,10 @@ class _Loop:
         runs = [(depth, tile) for depth in range(0, g.solution.tile_k, g.run_depth) for tile in self.tiles]
         partial = ir.variable(ir.constant(0, ir.words(self.acc.per_tile)), uniform=False)
         needed = [key for depth, tile in runs for each in self._registers(tile) for key in scales_of(g, each, depth)]
-        ahead, left = {key: ir.variable(ir.F32, uniform=False) for key in dict.fromkeys(needed)}, ir.variable(self.piece.chunks)
+        ahead, left = (
+            {key: ir.variable(ir.F32, uniform=False) for key in dict.fromkeys(needed)},
+            ir.variable(self.piece.chunks),
+        )
 
         def open_stage() -> None:
             ring.full(cursor.stage).wait(cursor.phase)

@@ -2,7 +2,8 @@
 
 A program's M varies from call to call, and each new kernel costs it a compile. So for an N and a K, every kernel of
 the menu is priced at every M up to 4096, and kernels are taken greedily, by how much they lower the geometric mean,
-until `MOST_KERNELS` are spent. By the model that costs under 1%. Each further range of M, 16 times as long, has its own.
+until `MOST_KERNELS` are spent. By the model that costs under 1%. Each further range of M, 16 times as long, has
+its own.
 """
 
 from collections.abc import Sequence

@@ -62,8 +62,7 @@ def traits(g: RingGeometry) -> Traits:
     count = area * solution.tile_k / (instruction.m * instruction.n * instruction.k)
     rows_read = instruction.m + instruction.n * (2 if instruction.is_sparse else 1)
     return Traits(
-        *(solution.tile(axis) for axis in "mnk"),
-        *(solution.of("cluster", axis) for axis in "mnk"),
+        **{f"{name}_{axis}": solution.of(name, axis) for name in ("tile", "cluster") for axis in "mnk"},
         occupancy=solution.occupancy,
         stages=g.stages,
         workers=g.tile_threads // instruction.d.threads,
