@@ -8,7 +8,7 @@ from gemmsmith.api.arithmetic import traced
 from gemmsmith.api.keys import Routines
 from gemmsmith.api.libraries import find_library
 from gemmsmith.api.lowering import with_arrays
-from gemmsmith.api.options import NUMBERS, ROLES, Arguments, Options, given
+from gemmsmith.api.options import NUMBERS, PARTS, ROLES, Arguments, Options, given
 from gemmsmith.api.routine import Routine
 from gemmsmith.errors import InvalidInput
 from gemmsmith.solution import Solution
@@ -28,6 +28,8 @@ class _Variants(Routines):
             return self.planned
         spans = self.planned.lowered.spans
         routine = Routine({"out_dtype": spans["out"].dtype, **arguments} if "out" not in arguments else arguments)
+        for name in (spans.keys() & PARTS.keys()) - routine.lowered.spans.keys():
+            raise InvalidInput(f"this plan was made with {name}; pass {name[0]} in its wrapper, or make another")
         for name, span in routine.lowered.spans.items():
             if name not in spans:
                 raise InvalidInput(f"this plan was made without {name}; make another with it")

@@ -109,4 +109,9 @@ def read_indices(ring: StageRing, layout: Layout, stage: Value, row: Value, dept
         offset = layout.offsets("m")[register] * extra.stride(axis)
         offset += layout.offsets("k")[register] // POSITIONS_PER_BYTE * extra.stride("k")
         parts.append(Bytes(ir.load_shared(ring.extras, start + offset, size), 0))
-    return ir.gather(parts, size)
+    return _made_valid(ir.gather(parts, size))
+
+
+def _made_valid(indices: Value) -> Value:
+    """Metadata past an edge arrives as 0b0000, which the PTX ISA leaves undefined. It becomes positions 0 and 1."""
+    return indices | (indices >> 1 & 0x44444444 ^ 0x44444444)  # A valid second position below 2 is 1 already.

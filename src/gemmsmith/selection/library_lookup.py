@@ -8,6 +8,7 @@ import heapq
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 from gemmsmith.errors import Unsupported
@@ -15,13 +16,14 @@ from gemmsmith.problem import Problem
 from gemmsmith.selection.cost import estimate_microseconds
 from gemmsmith.selection.library import Entry, Library
 from gemmsmith.selection.library_mirror import can_mirror, mirrored_problem, mirrored_solution
-from gemmsmith.selection.ranking import ranked
+from gemmsmith.selection.ranking import ranked, reserves
 from gemmsmith.solution import Solution, geometry
 from gemmsmith.solution.requirements import check_problem, restricts_calls
 from gemmsmith.targets import Chip, Target
 
 CONSIDERED = 16
 NEIGHBOURS = 4
+TRIES_BEFORE_RESERVES = 5
 MAX_DOUBLINGS = 2.0  # Summed over the sizes. Further away, an entry says nothing.
 LEAST_SIZE = 8  # Smaller sizes all fill a single row of the smallest tile.
 DOUBT_PER_DOUBLING = 0.02
@@ -55,7 +57,10 @@ def choices(
     for ratio, entry in sorted(predicted, key=lambda pair: pair[0]):
         if ratio < 1:
             yield Choice(entry.solution, "neighbour", entry)
-    yield from (Choice(solution, "model") for solution in modelled)
+    best, rest = modelled[:TRIES_BEFORE_RESERVES], modelled[TRIES_BEFORE_RESERVES:]
+    spare = reserves(problem, target, chip, fixed) if best[0].loop == "copy_engine" else ()
+    further = (solution for solution in spare if solution not in best)
+    yield from (Choice(solution, "model") for solution in chain(best, further, rest))
 
 
 def _nearest(library: Library, problem: Problem, target: Target, chip: Chip) -> list[Entry]:

@@ -22,6 +22,7 @@ from gemmsmith.solution.schedule import schedule, slot_bytes
 from gemmsmith.targets import Chip, Target
 
 INVARIANT_ROWS = 256  # A batch-invariant product is always given the solution for this M.
+RESERVE_REGISTERS = (64, 96, 160)  # What each further reserve must leave a thread.
 _SPLIT_FIELDS = ("split_k", "stream_k", "cluster_k")
 _DIVISIONS: tuple[Division, ...] = ("", "split_k", "stream_k")
 
@@ -61,6 +62,14 @@ def ranked(
         raise Unsupported("the problem has more tiles than one launch can count; split it into several calls")
     costs = dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
     return sorted(costs, key=costs.__getitem__)
+
+
+def reserves(problem: Problem, target: Target, chip: Chip, fixed: Mapping[str, Any]) -> Iterator[Solution]:
+    """For when ptxas refuses the best: a repertoire may hold only a few large tiles, which all spill alike."""
+    found = [geometry(problem.type, solution, target) for solution in ranked(problem, target, chip, fixed, broad=True)]
+    rings = [g for g in found if isinstance(g, RingGeometry)]
+    fastest = (next((g for g in rings if g.spare_registers >= spare), None) for spare in RESERVE_REGISTERS)
+    yield from dict.fromkeys(g.solution for g in fastest if g)
 
 
 @functools.lru_cache(maxsize=1024)

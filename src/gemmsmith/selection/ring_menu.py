@@ -112,7 +112,7 @@ def _variations(
     kind: ProblemType, fixed: Mapping[str, Any], form: Form, swap: bool, instruction: MatrixInstruction
 ) -> Family:
     first, second = "nm" if swap else "mn"
-    columns = fixed.get(f"tile_{second}", form.columns) // fixed.get(f"workers_{second}", 1)
+    columns = fixed.get(f"tile_{second}", form.columns) // max(fixed.get(f"workers_{second}", 1), 1)
     depth, bits = instruction.k, instruction.a_type.bits
     line = LINE_BYTES * 8 // bits
     shape: Fields = {

@@ -162,6 +162,11 @@ class RingGeometry(Tiling):
             self.target.registers_per_unit // (128 * self.solution.occupancy * (self.consumer_waves // 4 + 1)) // 8 * 8
         )
 
+    @property
+    def supplies_groups(self) -> bool:
+        """A supplier that also walks through groups spills with 24 registers, so it has none to give up."""
+        return bool(self.extras and self.declared.ragged_axis)
+
     @cached_property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for the producer's and the consumers' threads, where an even split is too few."""
@@ -169,7 +174,13 @@ class RingGeometry(Tiling):
         if self.consumer_words + 64 <= min(even, self.target.registers) or even > self.target.registers:
             return None
         splits = [(few, min(240, (even * (consumers + 1) - few) // consumers // 8 * 8)) for few in (40, 24)]
-        return splits[self.consumer_words + (44 if self.kind.epilogue.inputs else 28) > splits[0][1]]
+        is_tight = self.consumer_words + (44 if self.kind.epilogue.inputs else 28) > splits[0][1]
+        return splits[is_tight and not self.supplies_groups]
+
+    @property
+    def spare_registers(self) -> int:
+        """What a consumer's thread has left for addresses and the epilogue."""
+        return min((self.register_split or (0, self.even_registers))[1], self.target.registers) - self.consumer_words
 
     @property
     def threads(self) -> int:

@@ -31,12 +31,8 @@ def ring_faults(g: RingGeometry) -> Faults:
     yield from _encoding_faults(g)
     for side in "ab":
         yield from _box_faults(g, side)
-    room = min((g.register_split or (0, g.even_registers))[1], target.registers)
-    if (
-        g.threads > target.max_threads
-        or g.consumer_words + 20 > room
-        or g.instruction.d.registers + 26 > g.even_registers
-    ):
+    is_cramped = g.spare_registers < (28 if g.supplies_groups else 20)
+    if g.threads > target.max_threads or is_cramped or g.instruction.d.registers + 26 > g.even_registers:
         yield f"{g.consumer_words} accumulators in each of {g.consumer_waves} waves do not fit; use a smaller tile"
     if not 2 <= g.stages <= g.most_stages:
         remedy = f"stages from 2 to {g.most_stages}" if g.most_stages >= 2 else "a smaller tile"

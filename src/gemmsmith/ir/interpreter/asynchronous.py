@@ -171,6 +171,8 @@ def _expanded(w: Wave, op: Op, layout: Layout, kept: Array) -> Array:
     lanes = np.broadcast_to(sets == op.attrs["index_set"], w.lanes)
     rows, depths = (each[lanes] for each in positions(layout, "mk", 0, w.lanes))
     places = w.bytes(op.args[5]).view(np.uint32)[lanes] >> 2 * np.arange(layout.registers, dtype=np.uint32) & 3
+    if (places[:, ::2] == places[:, 1::2]).any():
+        raise DeviceError("sparse metadata puts two values in one place, which the PTX ISA leaves undefined")
     dense = np.zeros((len(kept), 2 * kept.shape[1]))
     np.add.at(dense, (rows, depths // 2 * 4 + places), kept[rows, depths])
     return dense
