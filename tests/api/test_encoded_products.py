@@ -95,6 +95,14 @@ def test_a_plan_takes_each_call_s_own_scales(where):
         assert_array_equal(plan(x, w), plain(x) @ plain(w))
 
 
+def test_a_plan_refuses_an_operand_that_has_lost_its_scales():
+    x, w = operand("mxfp8", 4, 32), operand("mxfp4", 4, 32).T
+    plan = gemmsmith.plan(x, w, target="gfx950")
+    for a, b, side in ((x.data, w, "a"), (x, Quantized(w.data, None, "e2m1", axis=-2), "b")):
+        with pytest.raises(gemmsmith.Error, match=f"made with {side}.scales"):
+            plan(a, b)
+
+
 @pytest.mark.parametrize("sizes", [[(9, 8, 64), (3, 20, 160)], [(9, 8, 64)] * 2])
 def test_a_list(where, sizes):
     xs, ws = [operand("mxfp8", m, k) for m, _, k in sizes], [operand("mxfp4", n, k).T for _, n, k in sizes]
