@@ -12,7 +12,7 @@ from gemmsmith.api.einsum_subscripts import parse
 from gemmsmith.api.libraries import library_of
 from gemmsmith.api.lowering import Lowered, read_spans
 from gemmsmith.api.options import OUTPUTS, ROLES, Arguments
-from gemmsmith.api.shapes import MATRICES, Axis, Batches
+from gemmsmith.api.shapes import MATRICES, Axis, Batches, broadcasts, check_single
 from gemmsmith.api.spans import Span
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import Problem, Strides, Tensor
@@ -37,7 +37,7 @@ def lower_einsum(arguments: Arguments) -> Lowered:
     dtype = result_type(a.dtype, b.dtype, spans["out"].dtype if "out" in spans else None, arguments)
     spans.setdefault("out", Span.dense(dtype, indexing.result_shape, a.place))
     for name in (name for name in spans if name not in ("a", "b")):
-        _check_shape(name, spans[name].shape, indexing.result_shape)
+        _check_shape(name, spans[name], indexing.result_shape)
     arrays = _Arrays.of(indexing, spans)
     contraction, extents, tensors, strides = arrays.as_product() if arrays.is_product else arrays.as_contraction()
     sizes = arrays.sizes
@@ -56,17 +56,14 @@ def lower_einsum(arguments: Arguments) -> Lowered:
     )
 
 
-def _check_shape(name: str, shape: tuple[int, ...], result: tuple[int, ...]) -> None:
+def _check_shape(name: str, span: Span, result: tuple[int, ...]) -> None:
     if name == "amax_out":
-        if math.prod(shape) != 1:
-            raise InvalidInput(f"amax_out has shape {shape}; it must hold one element")
+        check_single(name, span)
     elif name in OUTPUTS or name == "aux":
-        if shape != result:
-            raise InvalidInput(f"{name} has shape {shape}; it must be {result}")
-    elif len(shape) > len(result) or any(
-        n not in (1, full) for n, full in zip(shape[::-1], result[::-1], strict=False)
-    ):
-        raise InvalidInput(f"{name} has shape {shape}; it must broadcast to the result's, {result}")
+        if span.shape != result:
+            raise InvalidInput(f"{name} has shape {span.shape}; it must be {result}")
+    elif not broadcasts(span.shape, result):
+        raise InvalidInput(f"{name} has shape {span.shape}; it must broadcast to the result's, {result}")
 
 
 _Described = tuple[Contraction | None, Extents | None, dict[str, Tensor], dict[str, Strides]]

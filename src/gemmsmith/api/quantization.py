@@ -37,7 +37,7 @@ def quantize(x: Any, format: str, *, axis: int = -1) -> Quantized:
     if span.dtype.kind != "float":
         raise InvalidInput(f"x holds {span.dtype}, but only real floats are quantized; convert it to float32")
     x, dtype = x.swapaxes(axis, -1), kind.dtype
-    check_depth(x.shape[-1], 8 // math.gcd(8, dtype.bits), format)
+    check_depth(x.shape[-1], dtype.fills_bytes, format)
     data = xp.empty((*x.shape[:-1], dtype.bytes_of(x.shape[-1])), dtype=type_in(xp, dtype), device=x.device)
     scales = _empty_scales(x, kind.scaling, xp) if kind.scaling else None
     with np.errstate(all="ignore"):

@@ -69,14 +69,13 @@ class Shapes:
                 return self._along("mk", "mk", span)
             return self._along("nk" if span.dtype.is_sub_byte or name != side else "kn", "kn", span)
         if name == "amax_out":
-            if span.size != 1:
-                raise InvalidInput(f"amax_out has shape {span.shape}; it must hold one element")
+            check_single(name, span)
             return Placed("", Strides(), (0,) * len(self.batch))
         if name == "bias_gradient_out":
             return self._bias_gradient(span)
         if name in MATRICES:
             exact = name not in ("c", "gate")
-            if span.shape != self.result and (exact or not _broadcasts(span.shape, self.result)):
+            if span.shape != self.result and (exact or not broadcasts(span.shape, self.result)):
                 raise InvalidInput(f"{name} has shape {span.shape}; it must {'be' if exact else 'fit'} {self.result}")
             return self._along("mn", "mn", self._with_dropped_axes(span))
         return self._vector(name, span)
@@ -99,7 +98,7 @@ class Shapes:
         lengths = dict(zip("nm", reversed(span.shape), strict=False))
         varying = "".join(axis for axis, length in lengths.items() if length != 1)
         per_group_rows = self.ragged == "m" and "m" in varying and span.size != self.m
-        fits = _broadcasts(span.shape, (*self.batch, self.m, self.n)) and not per_group_rows
+        fits = broadcasts(span.shape, (*self.batch, self.m, self.n)) and not per_group_rows
         if not fits or varying not in ("", *allowed):
             forms = {"n": f"({self.n},) for each column", "m": f"({self.m}, 1) for each row"}
             raise InvalidInput(
@@ -121,13 +120,18 @@ class Shapes:
         return self._along("m" if span.shape == rows else "n", "mn", span)
 
 
+def check_single(name: str, span: Span) -> None:
+    if span.size != 1:
+        raise InvalidInput(f"{name} has shape {span.shape}; it must hold one element")
+
+
 def _check_depth(a: tuple[int, ...], b: tuple[int, ...], k: int, depth: int) -> None:
     if k != depth:
         remedy = "transpose b" if len(b) > 1 and b[-1] == k else "make them equal"
         raise InvalidInput(f"cannot multiply shapes {a} and {b}: K is {k} in a but {depth} in b; {remedy}")
 
 
-def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(onto), strict=False)
     return len(shape) <= len(onto) and all(size in (1, full) for size, full in pairs)
 

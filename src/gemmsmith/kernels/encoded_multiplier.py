@@ -23,7 +23,7 @@ _ONES = 0x7F7F7F7F  # Four E8M0 scales of 1.
 
 class EncodedMultiplier:
     def __init__(self, g: CooperativeGeometry) -> None:
-        self.g, self.sides = g, "ba" if g.solution.swap else "ab"
+        self.g, self.sides = g, g.instruction_sides
         self.tiles, self.depths = range(g.repeats("m") * g.repeats("n")), range(g.instructions_per_step)
 
     def _share(self, registers: Sequence[T], name: str, tile: int, depth: int) -> Sequence[T]:

@@ -126,7 +126,7 @@ class Multiplier:
         products = [(tile, {"a": a, "b": b}) for b, sweep in self.sweeps for tile, a in sweep]
         # One doubled factor is in registers at a time.
         for tile, registers in sorted(products, key=lambda product: product[1][first].start):
-            pair = [factor(side, registers[side]) for side in ("ba" if g.solution.swap else "ab")]
+            pair = [factor(side, registers[side]) for side in g.instruction_sides]
             ir.multiply(g.issued_instruction, acc.tiles[tile][0], *pair)
 
     def _multiply_parts(self, acc: Accumulator, elements: Mapping[str, Sequence[Bytes]]) -> None:

@@ -6,6 +6,7 @@ Types of 4 and 6 bits are packed along K, and the unit that they are stored in i
 `bytes` is 1, their stride along K is 1, and `bytes_of(count)` is the room that `count` of them take.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,6 +43,11 @@ class DType:
 
     def bytes_of(self, count: int) -> int:
         return -(-count * self.bits // 8)
+
+    @property
+    def fills_bytes(self) -> int:
+        """The fewest values that make whole bytes."""
+        return 8 // math.gcd(8, self.bits)
 
     @property
     def is_sub_byte(self) -> bool:

@@ -10,7 +10,6 @@ Sizes always count logical elements. `stored_sizes` gives a tensor's own extents
 operand, kept values of a sparse one, blocks of scales.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -99,7 +98,7 @@ class ProblemType:
     @property
     def k_multiple(self) -> int:
         """K must fill whole bytes of packed values and of metadata."""
-        return METADATA_DEPTH if self.sparse else 8 // math.gcd(8, self.a.dtype.bits, self.b.dtype.bits)
+        return METADATA_DEPTH if self.sparse else max(self.a.dtype.fills_bytes, self.b.dtype.fills_bytes)
 
     def stored_sizes(self, name: str, sizes: Mapping[str, int]) -> dict[str, int]:
         """Those of `sizes` that are given, in the units that this tensor stores."""

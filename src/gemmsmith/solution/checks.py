@@ -10,13 +10,13 @@ from gemmsmith.solution.contraction_checks import contraction_faults
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.cooperative_checks import cooperative_faults
 from gemmsmith.solution.faults import Faults, not_a_multiple
-from gemmsmith.solution.mover import UNPACKABLE_BATCHINGS, MoverGeometry
+from gemmsmith.solution.mover import MoverGeometry
 from gemmsmith.solution.mover_checks import mover_faults
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.requirements import requirement_faults
 from gemmsmith.solution.ring import RingGeometry
 from gemmsmith.solution.ring_checks import ring_faults
-from gemmsmith.solution.tiling import Tiling
+from gemmsmith.solution.tiling import UNPACKABLE_BATCHINGS, Tiling
 from gemmsmith.targets import AmdTarget, Target
 
 Geometry = CooperativeGeometry | RingGeometry

@@ -2,7 +2,6 @@
 
 from itertools import product
 
-from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.faults import Faults, not_a_multiple
 from gemmsmith.solution.units import density
@@ -50,7 +49,7 @@ def encoding_faults(g: CooperativeGeometry) -> Faults:
         yield f"pad_metadata={solution.pad_metadata} is for shared memory; drop it, or direct_to_registers_metadata"
     if not kind.is_encoded:
         return
-    multiple = solution.shared_parts * (METADATA_DEPTH if kind.sparse else kind.k_multiple)
+    multiple = solution.shared_parts * kind.k_multiple
     yield from not_a_multiple("tile_k", solution.tile_k, multiple, "whole bytes in each of shared_parts")
     if g.instruction.b.registers < solution.local_read_width <= g.k_run:
         yield (

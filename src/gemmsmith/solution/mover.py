@@ -14,13 +14,10 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.solution.cooperative import CooperativeGeometry
 from gemmsmith.solution.shared_tile import SharedTile
-from gemmsmith.solution.tiling import AXIS_OF
-from gemmsmith.solution.units import density
+from gemmsmith.solution.tiling import AXIS_OF, UNPACKABLE_BATCHINGS
+from gemmsmith.solution.units import density, stored_per_element
 from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.mover import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES, UNIT_BYTES
-
-UNPACKABLE_BATCHINGS = ("pointers", "ragged_k", "list")
-_WHOLE_BLOCKS = 1 << 20  # A size that no block of scales, metadata or packed bits cuts short.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +81,7 @@ class MoverGeometry(CooperativeGeometry):
         return density(self.declared, side) == 1 and self.declared.batching not in UNPACKABLE_BATCHINGS
 
     def stored_per_element(self, name: str, axis: str) -> Fraction:
-        return Fraction(self.kind.stored_sizes(name, {axis: _WHOLE_BLOCKS})[axis], _WHOLE_BLOCKS)
+        return stored_per_element(self.kind, name, axis)
 
     def unit_bytes(self, name: str) -> int:
         """What its descriptors count: an element, or as much of one as its addresses are aligned to."""

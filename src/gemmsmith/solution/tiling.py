@@ -19,6 +19,7 @@ from gemmsmith.targets.layout import Digits, divide
 from gemmsmith.targets.target import multiply_add
 
 AXIS_OF = {"a": "m", "b": "n"}
+UNPACKABLE_BATCHINGS = ("pointers", "ragged_k", "list")
 
 
 @cache
@@ -84,8 +85,13 @@ class Tiling:
         shape = (1, 1, self.solution.k_interleave, 1)
         return next((each for each in lane_instructions_for(self.declared, self.target) if each.shape == shape), None)
 
+    @property
+    def instruction_sides(self) -> str:
+        """The operands in the order that the instruction takes them."""
+        return "ba" if self.solution.swap else "ab"
+
     def _is_first(self, side: str) -> bool:
-        return (side == "a") != self.solution.swap
+        return side == self.instruction_sides[0]
 
     def shared_type(self, side: str) -> DType:
         """The type in which this operand waits in shared memory."""

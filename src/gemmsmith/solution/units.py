@@ -8,22 +8,22 @@ from dataclasses import replace
 from fractions import Fraction
 
 from gemmsmith.problem import ProblemType
-from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.solution.folding import folded
 from gemmsmith.targets import Digit, Layout
 
 WHOLE, HALF = Fraction(1), Fraction(1, 2)
+_WHOLE_BLOCKS = 1 << 20  # A size that no block of scales, metadata or packed bits cuts short.
+
+
+def stored_per_element(kind: ProblemType, name: str, axis: str) -> Fraction:
+    """Along the tensor's own axis, where interleaved scales have four blocks of K in each row."""
+    return Fraction(kind.stored_sizes(name, {axis: _WHOLE_BLOCKS})[axis], _WHOLE_BLOCKS)
 
 
 def density(kind: ProblemType, name: str) -> Fraction:
-    """Stored units of this tensor for each element of K."""
-    side = kind.operand_of(name)
-    if name == "metadata":
-        return Fraction(1, METADATA_DEPTH)
-    if side != name and (scales := kind.scales(side)):
-        return Fraction(1, scales.depth)
-    dtype = kind.tensors[name].dtype
-    return HALF if name == kind.sparse else Fraction(dtype.bits, 8) if dtype.is_sub_byte else WHOLE
+    """Stored units of this tensor for each element of K, wherever they lie."""
+    scales = kind.scales(name[0]) if name.endswith("_scales") else None
+    return Fraction(1, scales.depth) if scales else stored_per_element(kind, name, "k")
 
 
 def in_blocks(layout: Layout, depth: int) -> Layout:
