@@ -52,6 +52,12 @@ def test_the_workspace_limit_steers_selection(monkeypatch):
     assert best(512, 512, 16384).split_k == 1
 
 
+def test_without_a_workspace_the_few_kernels_are_chosen_among_undivided_ones(monkeypatch):
+    undivided = ranked(dense_problem(512, 1024, 28672, BF16), HOPPER, fixed={"split_k": 1})[0]
+    monkeypatch.setenv("GEMMSMITH_WORKSPACE_MIB", "0")
+    assert best(512, 1024, 28672) == undivided
+
+
 def test_a_band_keeps_the_smaller_operand_in_cache():
     assert best(2048, 65536, 2048).mapping < 0 < best(65536, 2048, 2048).mapping
 

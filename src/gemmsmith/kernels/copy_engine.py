@@ -18,9 +18,7 @@ from gemmsmith.kernels.ring_multiply import multiply_piece
 from gemmsmith.kernels.ring_output import RingOutput
 from gemmsmith.kernels.work import Work
 from gemmsmith.solution import RingGeometry
-from gemmsmith.solution.ring import LINE_BYTES
-
-SWIZZLE_PERIOD_BYTES = 8 * LINE_BYTES
+from gemmsmith.solution.ring import SWIZZLE_PERIOD_BYTES
 
 
 def copy_engine_gemm(g: RingGeometry) -> None:

@@ -42,7 +42,10 @@ def multiply_piece(
             loop = _Loop(ring, cursor, piece, acc, instruction, tiles)
             (loop.promoting if g.promotes else loop.overlapped)(pass_turn)
         with ir.otherwise():
-            choose(parts[1:]) if g.kind.ragged_axis else pass_turn()
+            if g.kind.ragged_axis:
+                choose(parts[1:])
+            else:
+                pass_turn()
         return None
 
     choose(list(_parts_of_tile(g)))

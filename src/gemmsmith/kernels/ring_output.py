@@ -10,7 +10,7 @@ from gemmsmith.kernels.staged_inputs import Inbox, StagedEpilogue
 from gemmsmith.kernels.staged_stores import BulkWriter, Staging, box_registers
 from gemmsmith.kernels.work import Piece
 from gemmsmith.solution import RingGeometry
-from gemmsmith.solution.ring import LINE_BYTES
+from gemmsmith.solution.ring import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from gemmsmith.targets import Digit, Layout
 
 
@@ -20,7 +20,7 @@ class RingOutput(Output):
     def __init__(self, g: RingGeometry, thread: Value) -> None:
         super().__init__(g, thread)
         self.staging: Staging | None = None
-        self.patches = ir.shared("staging", g.staging_bytes, align=8 * LINE_BYTES)
+        self.patches = ir.shared("staging", g.staging_bytes, align=SWIZZLE_PERIOD_BYTES)
         self.inboxes: dict[str, Inbox] = {}
         self.inbox_buffer = ir.shared("inboxes", g.inbox_bytes, align=LINE_BYTES)
         self.shares = ir.shared("shares", g.exchange_bytes)

@@ -14,7 +14,7 @@ from gemmsmith.selection.cost import estimates, resident_groups
 from gemmsmith.selection.divisions import STREAM_K, deepest_split, is_worth_streaming, split
 from gemmsmith.selection.menu import Family, Fields
 from gemmsmith.selection.mover_menu import mover_menu
-from gemmsmith.selection.repertoire import STREAM_K_GAIN, Division, range_end, repertoire
+from gemmsmith.selection.repertoire import STREAM_K_GAIN, Division, repertoire, stand_in
 from gemmsmith.selection.ring_menu import fixes_shape, ring_menu
 from gemmsmith.selection.tile_order import best_mapping
 from gemmsmith.solution import CooperativeGeometry, Geometry, RingGeometry, Solution, geometry
@@ -44,11 +44,11 @@ def ranked(
     menu = _buildable(problem.type, target, items, broad)
     # For a batch-invariant product, a split chosen at one M could outgrow the workspace at another.
     may_divide = not (any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant)
-    usual = None if broad else _repertoire(replace(problem, m=1), range_end(problem.m), target, chip, items, may_divide)
-    for place, base in enumerate(menu):
+    usual = None if broad else _repertoire(stand_in(problem), target, chip, items, limit * may_divide)
+    for base in menu:
         wanted = _DIVISIONS if may_divide else ("",)
         if usual and isinstance(base, RingGeometry):
-            wanted = tuple(division for division in wanted if (place, division) in usual)
+            wanted = tuple(division for division in wanted if (base.solution, division) in usual)
         for changes in _divided(problem, base, chip, wanted, broad):
             try:
                 g = geometry(problem.type, replace(base.solution, **{**changes, **fixed}), target) if changes else base
@@ -74,13 +74,13 @@ def reserves(problem: Problem, target: Target, chip: Chip, fixed: Mapping[str, A
 
 @functools.lru_cache(maxsize=1024)
 def _repertoire(
-    problem: Problem, end: int, target: Target, chip: Chip, items: Items, may_divide: bool
-) -> set[tuple[int, Division]] | None:
+    problem: Problem, target: Target, chip: Chip, items: Items, workspace_bytes: int
+) -> set[tuple[Solution, Division]] | None:
     """None where a caller has fixed the kernel's shape, or M does not vary, so that there is nothing to bound."""
     rings = [g for g in _buildable(problem.type, target, items, False) if isinstance(g, RingGeometry)]
     if not rings or fixes_shape(dict(items)) or problem.type.batch_invariant:
         return None
-    return repertoire(problem, end, rings, chip, may_divide=may_divide)
+    return repertoire(problem, rings, chip, workspace_bytes)
 
 
 @functools.lru_cache(maxsize=256)

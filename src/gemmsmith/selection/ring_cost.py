@@ -5,7 +5,8 @@ full load slows its clock. `bounded` prices each of them. What it misses is most
 overlap and how L2 is shared, and a small fitted network corrects that, by at most a factor of 1.5. The network sees
 how close each bound is and how the kernel is built, never a size.
 
-`benchmarks/cost_model.py` fits both to timings, and writes `ring_fit.json`. Everything here works on arrays.
+`benchmarks/cost_model.py` fits both to timings, and writes `ring_fit.json`. Everything here works on arrays, and
+`t`, `s`, `d` and `r` are always the traits, sizes, demands and rates.
 """
 
 import functools

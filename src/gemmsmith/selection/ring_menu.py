@@ -97,15 +97,14 @@ def ring_menu(kind: ProblemType, target: Target, fixed: Mapping[str, Any], broad
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:
             continue
-        swaps = (
-            (kind.sparse == "b",)
-            if kind.sparse
-            else (True, False)
-            if form.skinny
-            else ((kind.d.fastest == "m") != form.across_d,)
-        )
-        for swap in either(fixed, "swap", swaps):
+        for swap in either(fixed, "swap", _swaps(kind, form)):
             yield _variations(kind, fixed, form, swap, instruction)
+
+
+def _swaps(kind: ProblemType, form: Form) -> tuple[bool, ...]:
+    if kind.sparse:
+        return (kind.sparse == "b",)
+    return (True, False) if form.skinny else ((kind.d.fastest == "m") != form.across_d,)
 
 
 def _variations(

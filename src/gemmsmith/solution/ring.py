@@ -18,6 +18,7 @@ from gemmsmith.solution.tiling import AXIS_OF, Tiling
 from gemmsmith.targets import MatrixInstruction, Target
 
 LINE_BYTES = 128
+SWIZZLE_PERIOD_BYTES = 8 * LINE_BYTES
 MAX_BOX_LINES = 256
 MAX_STAGES = 16
 FEW_STAGES, AMPLE_STAGES = 4, 5
@@ -169,7 +170,10 @@ class RingGeometry(Tiling):
 
     @cached_property
     def register_split(self) -> tuple[int, int] | None:
-        """Registers for the producer's and the consumers' threads, where an even split is too few."""
+        """Registers for the producer's and the consumers' threads, where an even split is too few.
+
+        The margins here and in the checks estimate what addresses and the epilogue take. ptxas has the last word.
+        """
         consumers, even = self.consumer_waves // 4, self.even_registers
         if self.consumer_words + 64 <= min(even, self.target.registers) or even > self.target.registers:
             return None
