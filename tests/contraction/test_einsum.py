@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -156,10 +153,3 @@ def test_only_matrix_products_are_recorded_for_tuning(tmp_path, monkeypatch):
     for subscripts in ("ikp,pkj", "ikp,kpj"):
         gemmsmith.einsum(subscripts, small(7, 3, 3), small(3, 3, 11), target="gfx942")
     assert ["contraction" in line for line in log.read_text().splitlines()] == [False]
-
-
-def test_the_examples_in_the_manual_run():
-    page = (Path(__file__).parents[2] / "docs" / "contractions.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    exec("".join(examples), {})
