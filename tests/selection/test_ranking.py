@@ -114,3 +114,10 @@ def test_those_kernels_are_nearly_as_fast_as_any_by_the_model(m):
     problem = dense_problem(m, 4096, 4096, BF16)
     usual, best = (geometry(problem.type, ranked(problem, HOPPER, broad=broad)[0], HOPPER) for broad in (False, True))
     assert estimate_microseconds(problem, usual, HOPPER.chip) <= 1.1 * estimate_microseconds(problem, best, HOPPER.chip)
+
+
+@pytest.mark.parametrize("batching", ["pointers", "ragged_k", "list"])
+def test_a_batching_that_the_copy_engine_cannot_serve_is_named_as_the_cause(batching):
+    problem = dense_problem(64, 64, 128, BF16, batch=2, batching=batching)
+    with pytest.raises(Unsupported, match=f"{batching} batching"):
+        ranked(problem, target_named("sm_90a"), fixed={"loop": "copy_engine"})

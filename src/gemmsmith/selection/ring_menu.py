@@ -143,5 +143,5 @@ def _variations(
         if form.occupancy == 1 and can_warm and not kind.ragged_axis:
             shape["warm_chunks"] = 3
     stores = ("direct",) if form.skinny else ("bulk", "remap", "direct")
-    for width, store in product((columns, columns // 2), stores):
+    for width, store in product((columns, columns // 2) if columns % 16 == 0 else (columns,), stores):
         yield {**shape, "instruction": (64, width, depth, 1), "store": store}

@@ -10,7 +10,10 @@ from gemmsmith.targets.nvidia import MOST_PRODUCER_REGISTERS
 def ring_faults(g: RingGeometry) -> Faults:
     solution, target = g.solution, g.target
     if g.declared.acc_type.kind == "complex" or g.declared.batching in ("pointers", "ragged_k", "list"):
-        yield f"the copy engine cannot serve a {g.declared.acc_type} product with {g.declared.batching} batching"
+        yield (
+            f"the copy engine cannot serve a {g.declared.acc_type} product with {g.declared.batching} batching; "
+            "use loop=cooperative"
+        )
     if solution.cluster > target.max_cluster:
         yield f"a cluster of {solution.cluster} is more than {target.name} allows; use at most {target.max_cluster}"
     if solution.cluster_k > 1 and (solution.takes_many_tiles or solution.ping_pong or not g.share):
