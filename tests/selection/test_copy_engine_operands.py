@@ -22,6 +22,7 @@ def assert_right(problem, device, **fixed):
     assert check(prepared, sample_call(problem, integers=True)) == []
     if not prepared.device.is_emulated:
         assert check(prepared, sample_call(problem)) == []
+    return prepared.geometry
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,12 @@ def assert_right(problem, device, **fixed):
 )
 def test_block_scaled_products(device, options, fixed):
     assert_right(dense_problem(75, 280, 400, E4M3, **options), device, **fixed)
+
+
+def test_aligned_scales_of_a_whole_tile_come_in_one_copy(device):
+    problem = dense_problem(200, 136, 656, E4M3, scaling="1x128")
+    g = assert_right(problem, device, tile_m=128, tile_n=64, tile_k=128, cluster_n=2, stages=2, grid=2)
+    assert [extra.is_one_line for extra in g.extras.values()] == [True, True]
 
 
 @pytest.mark.parametrize("layout", [0, 1])

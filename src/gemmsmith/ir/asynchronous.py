@@ -110,6 +110,13 @@ def copy_tile(
     )
 
 
+def copy_line(address: Value, buffer: SharedBuffer, offset: Operand, size: int, signal: Signal) -> None:
+    """The wave starts one copy of `size` bytes, aligned to 16, and has the signal's present phase expect them."""
+    (base, immediate), (signal_base, signal_offset) = shared_address(buffer, offset), signal.address
+    args = (address, base, signal_base)
+    current().emit("copy_line", args, buffer=buffer, offset=immediate, signal_offset=signal_offset, size=size)
+
+
 def prefetch_tile(descriptor: Value, position: Sequence[Operand] = ()) -> None:
     """A hint to bring a box, or with no position the descriptor itself, into cache."""
     current().emit("prefetch_tile", (descriptor, *map(as_value, position)))

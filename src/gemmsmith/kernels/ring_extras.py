@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Bytes, Operand, Value
+from gemmsmith.ir.asynchronous import copy_line
 from gemmsmith.kernels.access import Place, TileAccess
 from gemmsmith.kernels.ring import Cursor, StageRing
 from gemmsmith.kernels.work import Piece, Work
@@ -14,7 +15,6 @@ from gemmsmith.solution.tiling import AXIS_OF
 from gemmsmith.targets import Layout
 
 POSITIONS_PER_BYTE = 4
-CHUNKS_AHEAD = 8  # Unprefetched, 1x128 scales that came from DRAM cost a large product 6% of its cycles on an H100.
 
 
 def supply_extras(ring: StageRing) -> None:
@@ -23,52 +23,34 @@ def supply_extras(ring: StageRing) -> None:
     if g.solution.dependent_launch:
         ir.await_earlier_kernels()
     for piece in Work(g).pieces():
-        for chunk in ir.counted(ir.minimum(piece.chunks, CHUNKS_AHEAD)):
-            _prefetch(g, piece, chunk)
         for chunk in ir.counted(piece.chunks, hot=True):
-            with ir.when(chunk + CHUNKS_AHEAD < piece.chunks):
-                _prefetch(g, piece, chunk + CHUNKS_AHEAD)
             ring.empty(cursor.stage).wait(cursor.phase)
             for name in g.extras:
-                _copy(ring, name, _entries(g, name, piece, chunk), cursor.stage)
+                _copy(ring, name, piece, chunk, cursor.stage)
             ring.full(cursor.stage).arrive_after_copies()
             cursor.advance()
     ir.wait(ir.commit("copy"))
 
 
-def _entries(g: RingGeometry, name: str, piece: Piece, chunk: Value) -> TileAccess:
-    """Seen from each lane's own first entry. K is added last, so that the rest of the address leaves the loop."""
-    extra, view, axis = g.extras[name], piece.product.view(name), AXIS_OF[g.kind.operand_of(name)]
+def _copy(ring: StageRing, name: str, piece: Piece, chunk: Value, stage: Value) -> None:
+    g, extra, view = ring.g, ring.g.extras[name], piece.product.view(name)
+    axis, offset = AXIS_OF[g.kind.operand_of(name)], ring.extra_offset(stage, name)
     start = {axis: ir.as_value(piece.corner[axis]), "k": piece.chunk_number(chunk) * g.solution.tile_k}
     corner = {each: start[each] // block for each, block in extra.blocks.items()}
-    origin = {each: extra.copies.origin(each, ir.lane_id()) for each in corner}
-    limit: dict[str, Operand] = {
-        each: ir.minimum(ir.ceil_div(piece.product.size(each), block) - corner[each], extra.extents[each])
-        - origin[each]
-        for each, block in extra.blocks.items()
-    }
-    address = view.at({axis: corner[axis] + origin[axis], "k": origin["k"]}) + ir.widen(corner["k"]) * view.stride("k")
-    here: dict[str, Operand] = dict.fromkeys(corner, 0)
-    return TileAccess(replace(view, address=address), extra.copies, Place(here, here, limit), extra.width, wide=True)
-
-
-def _prefetch(g: RingGeometry, piece: Piece, chunk: Value) -> None:
-    """Into L2. Many short lines along K are left out: each serves several chunks, and asking again is dear."""
-    for name, extra in g.extras.items():
-        access = _entries(g, name, piece, chunk)
-        vectors = len(access.vectors.starts)
-        for vector in range(vectors) if extra.tensor.fastest != "k" or vectors == 1 else ():
-            ir.prefetch(access.pointer(vector))
-
-
-def _copy(ring: StageRing, name: str, access: TileAccess, stage: Value) -> None:
-    """Entries past the tensor's end arrive as zeros."""
-    extra = ring.g.extras[name]
-    own = sum(extra.copies.origin(axis, ir.lane_id()) * extra.stride(axis) for axis in extra.blocks)
-    own = ring.extra_offset(stage, name) + own
-    for vector, place in enumerate(access.vectors.starts):
-        offset = own + sum(place[axis] * extra.stride(axis) for axis in place)
-        ir.copy_to_shared(access.pointer(vector), ring.extras, offset, extra.vector_bytes)
+    left = {each: ir.ceil_div(piece.product.size(each), block) - corner[each] for each, block in extra.blocks.items()}
+    along_k = ir.widen(corner["k"]) * view.stride("k")  # Added last, so that the rest of an address leaves the loop.
+    with ir.when(extra.is_one_line and left[axis] >= extra.extents[axis]):
+        size = extra.extents[axis] * extra.tensor.dtype.bytes
+        copy_line(view.at({axis: corner[axis]}) + along_k, ring.extras, offset, size, ring.full(stage))
+    with ir.otherwise():
+        origin = {each: extra.copies.origin(each, ir.lane_id()) for each in corner}
+        own = replace(view, address=view.at({axis: corner[axis] + origin[axis], "k": origin["k"]}) + along_k)
+        limit: dict[str, Operand] = {each: ir.minimum(left[each], extra.extents[each]) - origin[each] for each in left}
+        here: dict[str, Operand] = dict.fromkeys(corner, 0)
+        access = TileAccess(own, extra.copies, Place(here, here, limit), extra.width, wide=True)
+        for vector, place in enumerate(access.vectors.starts):  # Entries past the tensor's end arrive as zeros.
+            within = sum((origin[each] + place[each]) * extra.stride(each) for each in place)
+            ir.copy_to_shared(access.pointer(vector), ring.extras, offset + within, extra.vector_bytes)
 
 
 class ScaleKey(NamedTuple):

@@ -1,7 +1,7 @@
 """What a stage of the copy-engine loop holds besides A and B: block scales and sparse metadata.
 
-They are a few bytes of each row, and a group may start anywhere in them, so the copy engine cannot fetch
-them. A wave does, in vectors. A 128 x 128 tile of A with 1x128 scales brings one line of 128 floats.
+They are a few bytes of each row, and a group may start anywhere in them, so no descriptor suits them. A wave
+fetches them, in vectors. A 128 x 128 tile of A with 1x128 scales brings one line of 128 floats.
 """
 
 import math
@@ -33,6 +33,11 @@ class Extra:
     @property
     def vector_bytes(self) -> int:
         return self.width * self.tensor.dtype.bytes
+
+    @property
+    def is_one_line(self) -> bool:
+        """Whether a whole tile's entries are one aligned run of bytes, which the copy engine can fetch."""
+        return self.extents["k"] == 1 and self.tensor.fastest != "k" and self.vector_bytes == MAX_ALIGN
 
     def stride(self, axis: str) -> int:
         """Long lines are padded, so that lanes which read the same row of different lines use different banks."""

@@ -111,6 +111,16 @@ def _copy_tile(w: Writer, op: Op) -> None:
     )
 
 
+@lowers("copy_line")
+def _copy_line(w: Writer, op: Op) -> None:
+    (address, base, signal_base), size, leader = op.args, str(op.attrs["size"]), w.temporary("p")
+    destination, signal = w.shared(base, op.attrs["offset"]), w.shared(signal_base, op.attrs["signal_offset"])
+    w.emit("elect.sync", f"_|{leader}", "-1")
+    w.emit("mbarrier.expect_tx.relaxed.cta.shared::cta.b64", f"[{signal}]", size, guard=leader)
+    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    w.emit(opcode, f"[{destination}]", f"[{w.name(address)}]", size, f"[{signal}]", guard=leader)
+
+
 @lowers("prefetch_tile")
 def _prefetch_tile(w: Writer, op: Op) -> None:
     descriptor, *position = op.args

@@ -115,6 +115,17 @@ def _copy_tile(w: Wave, op: Op) -> None:
         group.write(places, data, w.number(op.args[2]) + op.attrs["signal_offset"])
 
 
+@runs("copy_line")
+def _copy_line(w: Wave, op: Op) -> None:
+    address, start, signal = map(w.number, op.args)
+    start, signal, size = start + op.attrs["offset"], signal + op.attrs["signal_offset"], op.attrs["size"]
+    if (address | start | size) % GRANULE:
+        raise DeviceError(f"a line of {size} bytes is not copied between multiples of {GRANULE}")
+    data = w.memory.read(address + np.arange(0, size, GRANULE), GRANULE, w.group.number)
+    w.group.signal(signal).count(bytes_due=size)
+    w.group.write(start + np.arange(size).reshape(data.shape), data, signal)
+
+
 @runs("store_tile")
 def _store_tile(w: Wave, op: Op) -> None:
     inside, addresses, places = _box(w, op, list(op.args[2:]))
