@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith.problem import Problem
+from gemmsmith.problem import Problem, Tensor
 from gemmsmith.problem.expression import walk
+from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.ring import LINE_BYTES
 
@@ -78,7 +79,7 @@ def traits(g: RingGeometry) -> Traits:
         bytes_a=g.boxes("a").size / KIB,
         bytes_b=g.boxes("b").size / KIB,
         boxes=g.boxes("a").columns + g.boxes("b").columns,
-        stored=area * sum(t.dtype.bytes for t in kind.tensors.values() if t.axes in ("mn", "nm")) / KIB,
+        stored=area * sum(_store_price(t) for t in kind.tensors.values() if t.axes in ("mn", "nm")) / KIB,
         stores_directly=solution.store == "direct",
         remaps=solution.store == "remap",
         narrow_boxes=len(g.box_columns) * 64 / instruction.n if g.bulk_outputs else 64 / math.gcd(64, instruction.n),
@@ -87,6 +88,11 @@ def traits(g: RingGeometry) -> Traits:
         meets=solution.meets_in_kernel,
         is_stream_k=solution.stream_k > 0,
     )
+
+
+def _store_price(tensor: Tensor) -> float:
+    """For each element, in bytes of whole vectors. On an H100, 2-byte stores took about four times as long."""
+    return float(tensor.dtype.bytes * (MAX_ALIGN / min(tensor.align, tensor.whole)) ** (2 / 3))
 
 
 class Sizes(NamedTuple):
