@@ -4,7 +4,7 @@ The first call of a kind goes `operands` (take wrappers apart), `libraries` (rea
 the problem), `routine` (select, compile and bind). Later ones find that routine by the key that `keys` builds.
 """
 
-from gemmsmith.api.einsum import einsum
+from gemmsmith.api.einsum_function import einsum
 from gemmsmith.api.functions import grouped_matmul, matmul, use_library
 from gemmsmith.api.lists import matmul_list
 from gemmsmith.api.operands import Quantized, Sparse
