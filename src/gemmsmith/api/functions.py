@@ -1,6 +1,7 @@
 """The products that are one call each."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,6 +13,33 @@ from gemmsmith.runtime.tuned import Tuned
 ROUTINES = Routines(limit=4096)
 _shortcuts = ROUTINES.shortcuts  # Each function tries them itself: one more call would cost 0.3 us.
 _NOT_ARRAYS = (AttributeError, RuntimeError, TypeError)  # The general way says what is wrong.
+
+
+def einsum(
+    subscripts: str, a: Any, b: Any, *, sizes: Mapping[str, int] | None = None, **options: Unpack[Options]
+) -> Any:
+    """The contraction of two arrays that `numpy.einsum` would give, with no transposed copy of either.
+
+    An axis of a or b may also be a sum in parentheses, and is zero wherever that sum lies outside it:
+
+        einsum("(i + r - 1), r -> i", signal, taps, sizes={"i": len(signal)})     # Padded by one at each end.
+        einsum("(4 - i), i", a, b)                                                # a, from last to first.
+
+    sizes       Of the indices that appear only in parentheses. With `out`, those in its shape are known.
+    options     Those of `matmul`. c, bias and the scales broadcast against the result.
+
+    docs/contractions.md has the rules.
+    """
+    passed: Mapping[str, Any] = options if sizes is None else {"sizes": sizes, **options}
+    try:
+        attempts = _shortcuts.get(label := ("einsum", subscripts, a.shape, b.shape, *passed), ())
+    except _NOT_ARRAYS:
+        attempts = label = ()
+    for attempt in attempts:
+        if (result := attempt(a, b, passed)) is not None:
+            return result
+    arguments = {"a": a, "b": b, "subscripts": subscripts, "sizes": sizes, **options}
+    return ROUTINES.call(arguments, ("a", "b", "subscripts", "sizes"), passed, label)
 
 
 def use_library(*paths: str | os.PathLike[str]) -> None:
