@@ -28,7 +28,7 @@ PROBLEMS = [dense_problem(m, 4096, 4096, BF16) for m in (16, 4096)]
 
 
 def few(problem, count=6):
-    return tuple(ranked(problem, TARGET, CHIP)[:count])
+    return tuple(ranked(problem, TARGET, CHIP, broad=True)[:count])
 
 
 def run(gpu, requests, **options):
