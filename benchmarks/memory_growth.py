@@ -1,6 +1,8 @@
 """Whether memory stays flat over a million calls with changing pointers. It needs a GPU and PyTorch.
 
 python benchmarks/memory_growth.py [CALLS]
+
+The GPU's figure is the whole card's, so nothing else may run on it meanwhile.
 """
 
 import sys

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmsmith.problem import Activation, Epilogue, Tensor, dense_problem
-from gemmsmith.problem.dtypes import BF16, C64, E4M3, E5M2, F16, F32, F64, I8, TF32, quantize
+from gemmsmith.problem.dtypes import BF16, C64, E4M3, E5M2, F16, F32, F64, I8, I32, TF32, quantize
 from gemmsmith.problem.reference import reference, widen
 
 ONE, ROWS, COLUMNS, MATRIX = (Tensor(F32, axes) for axes in ("", "m", "n", "mn"))
@@ -171,3 +171,10 @@ def test_either_side_of_a_jump_is_right_only_within_rounding_of_it():
     step = Epilogue(activations=(Activation.of(lambda x: np.where(x > 1, 5, 0)),))
     found = worked(F32, [[1 + 1e-8], [1.001]], [[1]], epilogue=step)["d"]
     assert found.wrong(np.zeros((2, 1))).ravel().tolist() == [False, True]
+
+
+def test_an_integer_bias_gradient_wraps_as_every_other_integer_sum_does():
+    epilogue = Epilogue(bias=Tensor(I32, "m"), bias_gradient=Tensor(I32, "n"))
+    kind = dense_problem(3, 1, 1, I8, epilogue=epilogue).type
+    arrays = {"a": np.zeros((3, 1)), "b": np.zeros((1, 1)), "bias": np.full((3, 1), 2.0**30)}
+    assert reference(kind, arrays, {})["bias_gradient"].value.item() == np.full(3, 2**30).sum(dtype=np.int32)

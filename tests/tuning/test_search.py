@@ -122,7 +122,7 @@ from gemmsmith.selection import ranked
 from gemmsmith.tuning.search import Request, search
 
 problem, folder = dense_problem(16, 4096, 4096, dtypes.BF16), Path(sys.argv[1])
-request = Request(problem, given=tuple(ranked(problem, TARGET, CHIP)[:40]))
+request = Request(problem, given=tuple(ranked(problem, TARGET, CHIP, broad=True)[:40]))
 search([request], [FakeGpu(log=folder / "log", pause=0.05)], library=folder / "tuned.json", jobs=1)
 """
 

@@ -122,7 +122,8 @@ def _sum_along(terms: Expected, kept: str, kind: ProblemType) -> Expected:
     axis = -1 if kept == "m" else -2
     roundoff = 2 * math.sqrt(terms.value.shape[axis]) * kind.compute_type.unit_roundoff
     bound = terms.bound + roundoff * abs(terms.value)
-    return Expected(terms.value.sum(axis, keepdims=True), bound.sum(axis, keepdims=True))
+    total = terms.value.sum(axis, keepdims=True)
+    return Expected(wrapped(total) if kind.compute_type.kind == "int" else total, bound.sum(axis, keepdims=True))
 
 
 def _rounded(exact: Expected, kind: ProblemType, name: str, xp: Any) -> Expected:
