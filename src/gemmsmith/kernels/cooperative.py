@@ -169,9 +169,7 @@ class CooperativeLoop:
         g, parts = self.g, self.g.solution.shared_parts
         ir.section("the end of K")
         for index in ir.counted(piece.chunks * parts, start=done * parts):
-            depth = (
-                piece.first_chunk + index // parts * piece.chunk_step
-            ) * g.solution.tile_k + index % parts * g.stage_k
+            depth = piece.chunk_number(index // parts) * g.solution.tile_k + index % parts * g.stage_k
             self.tiles.fill_guarded(piece, depth)
             left = piece.product.size("k") - depth
             if all(operand.step_bytes for operand in self.tiles.operands.values()):  # A loop keeps the kernel short.

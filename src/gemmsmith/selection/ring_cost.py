@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith.selection.ring_demands import KIB, MB, Demands, Sizes, Traits, demands
+from gemmsmith.selection.ring_demands import MB, Demands, Sizes, Traits, demands
+from gemmsmith.targets.target import KIB
 
 FITTED_UNITS = 132
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.

@@ -13,8 +13,9 @@ from gemmsmith.problem.expression import walk
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution import RingGeometry
 from gemmsmith.solution.ring import LINE_BYTES
+from gemmsmith.targets.target import KIB
 
-KIB, MB = 1024, 1e6
+MB = 1e6
 _SLOW_STEPS = {"sigmoid": 5, "exp": 3, "erf": 14, "tanh": 14, "div": 3, "log": 3, "sqrt": 3, "input": 0, "constant": 0}
 
 

@@ -84,7 +84,7 @@ class RingGeometry(Tiling):
 
     def stored(self, side: str, depth: int) -> int:
         """The elements that an operand holds of this much K."""
-        return depth // 2 if side == self.declared.sparse else depth
+        return self.declared.stored_sizes(side, {"k": depth})["k"]
 
     def boxes(self, side: str) -> Boxes:
         return self._boxes[side]

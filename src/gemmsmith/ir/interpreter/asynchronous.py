@@ -8,7 +8,7 @@ from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import DeviceError
 from gemmsmith.ir.asynchronous import SWIZZLE_BYTES
 from gemmsmith.ir.core import Op, Value
-from gemmsmith.ir.interpreter.matrix import accumulated, decoded, positions
+from gemmsmith.ir.interpreter.matrix import accumulated, bit_fields, decoded, expanded, positions
 from gemmsmith.ir.interpreter.memory import global_places
 from gemmsmith.ir.interpreter.state import GRANULE, NO_SIGNAL, Blocking, Descriptor, SignalState, Wave, runs
 from gemmsmith.problem.dtypes import Array
@@ -178,15 +178,14 @@ def _factor(w: Wave, op: Op, which: int, rows: range, depth: int) -> Array:
 
 def _expanded(w: Wave, op: Op, layout: Layout, kept: Array) -> Array:
     """This wave's rows of a sparse factor, with its zeros."""
-    sets = Layout(thread=layout.thread).renamed({"": "set"}).origin("set", np.arange(w.lanes))
+    sets = layout.renamed({"": "set"}).origin("set", np.arange(w.lanes))
     lanes = np.broadcast_to(sets == op.attrs["index_set"], w.lanes)
     rows, depths = (each[lanes] for each in positions(layout, "mk", 0, w.lanes))
-    places = w.bytes(op.args[5]).view(np.uint32)[lanes] >> 2 * np.arange(layout.registers, dtype=np.uint32) & 3
+    places = np.empty(kept.shape, np.uint8)
+    places[rows, depths] = bit_fields(w.bytes(op.args[5])[lanes], 2)
     if (places[:, ::2] == places[:, 1::2]).any():
         raise DeviceError("sparse metadata puts two values in one place, which the PTX ISA leaves undefined")
-    dense = np.zeros((len(kept), 2 * kept.shape[1]))
-    np.add.at(dense, (rows, depths // 2 * 4 + places), kept[rows, depths])
-    return dense
+    return expanded(kept, places)
 
 
 @runs("multiply_async")
