@@ -2,7 +2,9 @@
 
     y  = x  @ w.T       x in blocks of 1 x 128 along its features, w in blocks of 128 x 128
     dx = dy @ w         dy likewise
-    dw = dy.T @ x       both in blocks of 128 tokens
+    dw = dy.T @ x       dy in blocks of 128 tokens x 1, x in blocks of 128 x 128
+
+So each product has one operand with a scale for each row. With two, every sum would need a multiplication more.
 
 Parameters and gradients keep their own types. x is quantised before the layer's operator, so that the compiler does
 it once for the layers that share an input. Only its fp8 copy is kept. The weight is quantised again for the backward
@@ -35,11 +37,10 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     if route((x, weight, bias)) is UNFUSED:
         _refuse()
     rows = x.detach().reshape(-1, x.shape[-1])
+    by_features, kept = gemmsmith.quantize(rows, ACTIVATION_FORMAT), (None, None)
     if weight.requires_grad and torch.is_grad_enabled():
-        by_features, by_tokens = gemmsmith.quantize(rows, ACTIVATION_FORMAT, axis=(-1, -2))
+        by_tokens = gemmsmith.quantize(rows, WEIGHT_FORMAT, axis=-2)
         kept = by_tokens.data, by_tokens.scales
-    else:
-        by_features, kept = gemmsmith.quantize(rows, ACTIVATION_FORMAT), (None, None)
     y = _FP8((x, weight, bias, by_features.data, by_features.scales, *kept), autocast_type(x) or x.dtype)
     return ACTIVATIONS[activation].function(y) if activation else y
 
@@ -68,7 +69,7 @@ def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, dtype: torch.dt
         by_outputs = gemmsmith.quantize(weight, WEIGHT_FORMAT, axis=-2)
         found[0] = gemmsmith.matmul(quantized[0], by_outputs, out_dtype=wanted[0]).view(x.shape)
     if wanted[1]:
-        inputs = Quantized(data, scales, ACTIVATION_FORMAT, axis=-2)
+        inputs = Quantized(data, scales, WEIGHT_FORMAT, axis=-2)
         if is_column_major(weight):
             found[1] = gemmsmith.matmul(inputs.mT, quantized[-1], out_dtype=wanted[1]).t()
         else:

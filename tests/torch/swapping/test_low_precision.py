@@ -124,7 +124,7 @@ def test_all_three_fp8_products_are_of_block_scaled_values(is_compiled, device):
     expected = (
         rounded(rows, BLOCKS) @ weight.T + layer.bias,
         (rounded(dy, BLOCKS) @ weight).view_as(x),
-        rounded(dy, BLOCKS, -2).T @ rounded(rows, BLOCKS, -2),
+        rounded(dy, BLOCKS, -2).T @ rounded(rows, SQUARES, -2),
         dy.sum(0),
     )
     assert_near(actual, expected, 1e-3)  # Rounding to fp8 itself moves them by 3e-2.
