@@ -128,6 +128,22 @@ def error(actual, expected):
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
+def first_run(function, *arguments):
+    """Rows get ready side by side, so one may have to wait for the memory that another's first step takes."""
+    import torch
+
+    for attempts_left in reversed(range(40)):
+        try:
+            return function(*arguments)
+        except torch.OutOfMemoryError:
+            if not attempts_left:
+                raise
+        finally:
+            torch.cuda.empty_cache()
+        time.sleep(os.getpid() % 7 / 10 + 0.2)  # Two that failed together do not come back together.
+    return None
+
+
 def in_turn(sides, seconds):
     """Each side's median milliseconds. Sides take turns, in both orders, so that they meet the same clocks."""
     import torch
@@ -170,7 +186,7 @@ def training(shape, compiled=False, **options):
         loss, gradients = step(model.eval() if shape.family == "bert" else model)  # BERT's dropout would differ.
         return loss, torch.cat([each.flatten()[: 2**20] for each in gradients if each is not None])
 
-    errors = map(error, first_step(models["ours"]), first_step(models["stock"]))
+    errors = map(error, first_run(first_step, models["ours"]), first_run(first_step, models["stock"]))
     remark = "loss differs by {:.1e}, gradients by {:.1e}".format(*errors)
     return compared({name: functools.partial(step, model) for name, model in models.items()}, remark)
 
@@ -187,7 +203,7 @@ def prefill(shape, compiled=False):
         return model(**inputs).logits
 
     sides = {name: functools.partial(run, model.eval()) for name, model in models.items()}
-    return compared(sides, f"logits differ by {error(sides['ours'](), sides['stock']()):.1e}")
+    return compared(sides, f"logits differ by {first_run(lambda: error(sides['ours'](), sides['stock']())):.1e}")
 
 
 def decoding(shape):
@@ -256,14 +272,15 @@ ROWS = {
 }
 
 
-def print_kernels(sides, rows=22):
+def print_kernels(sides, rows=32):
     import torch
 
     for name, side in sides.items():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             side()
             torch.cuda.synchronize()
-        kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+        kernels = [kernel for kernel in profile.key_averages() if kernel.device_time_total]
+        kernels.sort(key=lambda kernel: -kernel.device_time_total)
         print(f"  {name}: {sum(kernel.device_time_total for kernel in kernels):.0f} us in kernels")
         for kernel in kernels[:rows]:
             print(f"  {kernel.device_time_total:9.1f} us {kernel.count:4} x {kernel.key[:110]}", flush=True)
@@ -277,7 +294,8 @@ def run_row(name, options, parent):
     row = ROWS[name]
     shape = row.shape._replace(layers=options.layers or row.shape.layers)
     comparison = row.prepare(shape, **row.options)
-    print(f"{name} is ready after {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+    took = f"{time.perf_counter() - began:.0f} s and {torch.cuda.max_memory_reserved() / 2**30:.0f} GiB"
+    print(f"{name} is ready; that took {took}", file=sys.stderr, flush=True)
 
     def wait():
         torch.cuda.empty_cache()
@@ -289,6 +307,10 @@ def run_row(name, options, parent):
     verdict = "met" if speed_up >= row.goal else "NOT MET"
     sizes = f"{shape.layers} layers, {shape.batch:3} x {shape.length:<4}"
     print(f"{name:34} {sizes} {speed_up:6.3f}x  goal {row.goal:.2f} {verdict:8} {remark}", flush=True)
+    wait()
+    if options.profile:  # The profiler takes a second to start, and slows every launch afterwards.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+            pass
     wait()
     if options.profile:
         print(name)
@@ -310,11 +332,13 @@ def run_batch(names, options, context):
             print(f"{name} failed, or was not ready in time", flush=True)
             process.kill()
             del pipes[name]
-    for _ in ("time", "profile"):
-        for name, pipe in list(pipes.items()):
-            pipe.send(None)
-            if not answers(pipe, None):
-                del pipes[name]
+    for step in ("time", "start the profiler", "profile"):
+        for group in [list(pipes)] if step == "start the profiler" else [[name] for name in pipes]:
+            for name in group:
+                pipes[name].send(None)
+            for name in group:
+                if not answers(pipes[name], None):
+                    del pipes[name]
     for process in processes:
         process.join()
     return len(pipes) == len(names)
