@@ -4,6 +4,8 @@ Tokens go through `softmax_passes` a chunk at a time. The first chunk's matrix i
 backward pass. The later chunks share another, which is freed before that. Their gradients are summed during the forward
 pass, and are scaled in the first chunk's products, once the loss's own gradient is known. Only with reduction="none" is
 that impossible, and their matrices are made again.
+
+For the compiler's back end, the first product can write the logits too. Chunks would then save little, so there is one.
 """
 
 import math
@@ -49,6 +51,32 @@ def linear_cross_entropy(
         node = recorded_by_fx(linear_cross_entropy, x, weight, target, bias, ignore_index, reduction, **options)
         if node is not None:
             return node
+    return _LOSS(
+        (x, weight, bias, target),
+        *_settings(x, weight, target, bias, ignore_index, reduction, label_smoothing, soft_cap),
+        False,
+    )
+
+
+def loss_and_logits(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Return `linear_cross_entropy`, and the capped logits, which have no gradient. Every option must be given."""
+    loss, *_, logits = _LOSS.with_kept((x, weight, bias, target), *_settings(x, weight, target, bias, **options), True)
+    return loss, logits
+
+
+def _settings(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    soft_cap: float | None,
+) -> tuple[Any, ...]:
+    """Check the arguments, and return the layer's settings but for the last."""
     check_tensors(x=x, weight=weight)
     check_layer("", weight, bias)
     if x.is_complex() or x.ndim == 0 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
@@ -66,7 +94,7 @@ def linear_cross_entropy(
         raise InvalidInput(f"soft_cap={soft_cap} must be a positive number; for no cap, pass None")
     needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
     cap = None if soft_cap is None else float(soft_cap)
-    return _LOSS((x, weight, bias, target), ignore_index, reduction, float(label_smoothing), cap, *needs)
+    return ignore_index, reduction, float(label_smoothing), cap, *needs
 
 
 def _tokens(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -111,9 +139,11 @@ def _matrix(x: Tensor, weight: Tensor, cut: slice) -> Tensor:
     return x.new_empty((cut.stop - cut.start, padded_classes(weight)))
 
 
-def _kept_sums(x: Tensor, weight: Tensor, tokens: int, reduction: str, needs: Sequence[bool]) -> list[Tensor]:
+def _kept_sums(
+    x: Tensor, weight: Tensor, tokens: int, first: int, reduction: str, needs: Sequence[bool]
+) -> list[Tensor]:
     """Return each token's sum and share of the loss, and the later chunks' gradients."""
-    wide, later = wide_type(x), tokens - _first_rows(tokens, weight, reduction)
+    wide, later = wide_type(x), tokens - first
     # Rounding after each of three chunks makes the error of rounding once 1.4 times as large. More would add to it.
     partial = wide if later > 2 * _most_rows(weight) or x.dtype is torch.float16 else x.dtype
     shapes = (later, x.shape[-1]), weight.shape, weight.shape[:1]
@@ -125,26 +155,28 @@ def _kept_sums(x: Tensor, weight: Tensor, tokens: int, reduction: str, needs: Se
 
 
 def _shapes(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *settings: Any) -> list[Tensor]:
-    """Return the loss, and in training the first chunk's matrix and `_kept_sums`."""
-    _, reduction, _, _, *needs, trains = settings
+    """Return the loss, and in training the first chunk's matrix and `_kept_sums`. Any logits come last."""
+    _, reduction, _, _, *needs, gives_logits, trains = settings
     loss = x.new_empty(target.shape if reduction == "none" else (), dtype=wide_type(x))
+    logits = [x.new_empty((*x.shape[:-1], weight.shape[0]))] if gives_logits else []
     if not trains:
-        return [loss]
-    matrix = _matrix(x, weight, slice(0, _first_rows(target.numel(), weight, reduction)))
-    return [loss, matrix, *_kept_sums(x, weight, target.numel(), reduction, needs)]
+        return [loss, *logits]
+    first = target.numel() if gives_logits else _first_rows(target.numel(), weight, reduction)
+    kept = _kept_sums(x, weight, target.numel(), first, reduction, needs)
+    return [loss, _matrix(x, weight, slice(0, first)), *kept, *logits]
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *settings: Any) -> list[Tensor]:
-    ignore_index, reduction, smoothing, cap, *needs, trains = settings
+    ignore_index, reduction, smoothing, cap, *needs, gives_logits, trains = settings
     rows, classes, counts, is_bad = _tokens(x, weight, target, ignore_index)
     head, losses = Head(weight, bias, smoothing, cap), x.new_empty(len(rows), dtype=wide_type(x))
-    kept = _kept_sums(x, weight, len(rows), reduction, [trains and each for each in needs])
+    first = slice(0, len(rows) if gives_logits else _first_rows(len(rows), weight, reduction))
+    kept = _kept_sums(x, weight, len(rows), first.stop, reduction, [trains and each for each in needs])
     (sums, shares, *early), count = kept, counts.sum()
     if trains:
         torch.div(
             counts, count.clamp(min=1).to(shares.dtype) if reduction == "mean" else shares.new_ones(()), out=shares
         )
-    first = slice(0, _first_rows(len(rows), weight, reduction))
     later, is_early = _later_chunks(first.stop, len(rows), weight), any(each.numel() for each in early)
     # With no matrix to write, the chunks only bound the partial sums' workspace.
     matrix = _matrix(x, weight, later[0]) if is_early else None
@@ -156,11 +188,18 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *se
             head.add_gradients(rows[cut], matrix, shares[cut] / sums[cut], into, into if number else [None] * 3)
     del matrix
     matrix = _matrix(x, weight, first) if trains else None
+    logits = [x.new_empty((*x.shape[:-1], len(weight)))] if gives_logits else []
     if len(rows):
-        losses[first], sums[first] = head.losses(rows[first], classes[first], matrix)
+        by_rows = (each.view(len(rows), -1) for each in logits)
+        losses[first], sums[first] = head.losses(rows[first], classes[first], matrix, *by_rows)
     losses = torch.where(counts, losses.masked_fill_(is_bad, math.nan), 0)
     loss = losses.view(target.shape) if reduction == "none" else losses.sum()
-    return [loss / count if reduction == "mean" else loss, *([] if matrix is None else [matrix, *kept])]
+    return [loss / count if reduction == "mean" else loss, *([] if matrix is None else [matrix, *kept]), *logits]
+
+
+def _saved(tensors: Tensors, kept: Tensors, *settings: Any) -> tuple[Tensors, Tensors]:
+    *_, gives_logits, _ = settings
+    return tensors, kept[:-1] if gives_logits else kept
 
 
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, *settings: Any) -> list[Tensor | None]:
@@ -218,11 +257,13 @@ def _unfused(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *se
 _LOSS = Layer(
     "linear_cross_entropy",
     tensors="Tensor x, Tensor weight, Tensor? bias, Tensor target",
-    settings="int ignore_index, str reduction, float smoothing, float? cap, bool of_x, bool of_weight, bool of_bias",
+    settings="int ignore_index, str reduction, float smoothing, float? cap, "
+    "bool of_x, bool of_weight, bool of_bias, bool gives_logits",
     autocast=(0, 1),
     is_rowwise=False,
     forward=_forward,
     backward=_backward,
+    saved=_saved,
     shapes=_shapes,
     products=_products,
     unfused=_unfused,

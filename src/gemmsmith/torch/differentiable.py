@@ -95,6 +95,12 @@ class Layer:
         run = self.forward if way is DIRECT else self.operator
         return run(*(tensors if dtype is None else self.cast(tensors, dtype)), *settings, trains)[0]
 
+    def with_kept(self, tensors: Tensors, *settings: Any) -> list[Tensor]:
+        """Return the result and all that `forward` gives beside it, which has no gradient. The tensors are dense."""
+        dtype = autocast_type(tensors[0])
+        trains = torch.is_grad_enabled() and _any_requires_grad(tensors)
+        return list(self.operator(*(tensors if dtype is None else self.cast(tensors, dtype)), *settings, trains))
+
     def cast(self, tensors: Tensors, dtype: torch.dtype) -> Tensors:
         tensors = list(tensors)
         for position in self.autocast:

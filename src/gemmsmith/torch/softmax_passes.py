@@ -42,12 +42,19 @@ def _log_sums(acc: Any, *, cap: Any, headroom: Any) -> Any:
     return np.logaddexp.reduce(_logits(acc, cap)[0], axis=-1) - headroom
 
 
-def _exponentials(acc: Any, *, offset: Any, cap: Any, floor: Any, stores: bool, sums_logits: bool) -> Any:
+def _exponentials(
+    acc: Any, *, offset: Any, cap: Any, floor: Any, stores: bool, sums_logits: bool, gives_logits: bool = False
+) -> Any:
     logits, slope = _logits(acc, cap)
     exponentials = np.exp(logits - offset[:, None])
     stored = exponentials if floor is None else exponentials - floor
     stored = stored if slope is None else stored * slope
-    return (*[stored] * stores, exponentials.sum(-1), *([logits.sum(-1)] if sums_logits else []))
+    return (
+        *[stored] * stores,
+        exponentials.sum(-1),
+        *([logits.sum(-1)] if sums_logits else []),
+        *[logits] * gives_logits,
+    )
 
 
 def padded_classes(weight: Tensor) -> int:
@@ -86,8 +93,8 @@ class Head:
         squashed = torch.tanh(logits / self.cap)
         return self.cap * squashed, 1 - squashed * squashed
 
-    def losses(self, x: Tensor, target: Tensor, matrix: Tensor | None) -> Chunk:
-        """If there is a `matrix`, of the padded width, it is filled for the gradients."""
+    def losses(self, x: Tensor, target: Tensor, matrix: Tensor | None, logits: Tensor | None = None) -> Chunk:
+        """A `matrix`, of the padded width, is filled for the gradients, and `logits` with the capped logits."""
         classes, smoothing = len(self.weight), self.smoothing
         picked, slope = self._target_logits(x, target)
         offset = picked.clone(memory_format=torch.contiguous_format)
@@ -105,8 +112,15 @@ class Head:
             "sums_logits": bool(smoothing),
         }
         finding = {"epilogue": _log_sums, "epilogue_args": {"cap": self.cap, "headroom": headroom}, "out": offset}
-        summing = {"epilogue": _exponentials, "epilogue_args": arguments, "out": (*stored, sums, *logit_sums)}
-        for options in (finding, summing) if is_exact else (summing,):
+        summing: dict[str, Any] = {
+            "epilogue": _exponentials,
+            "epilogue_args": arguments,
+            "out": (*stored, sums, *logit_sums),
+        }
+        first = summing
+        if logits is not None:
+            first = summing | {"epilogue_args": arguments | {"gives_logits": True}, "out": (*summing["out"], logits)}
+        for options in (finding, first) if is_exact else (first,):
             self._matmul(x, self.weight.t(), bias=self.bias, **options)
         if not is_exact:
             ends = ((sums.amax(0, keepdim=True) < math.exp(MOST_LOSS)).logical_not_() * len(x)).int()

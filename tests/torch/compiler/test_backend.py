@@ -17,8 +17,7 @@ STOCK_PRODUCTS = {"aten::mm", "aten::addmm"}
 
 
 def without_inductor(module, inputs):
-    take_over(module)
-    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+    return take_over(module, inputs, torch._dynamo.lookup_backend("aot_eager"))
 
 
 def declared():

@@ -10,19 +10,30 @@ from typing import Any
 import torch
 from torch import fx
 
-from gemmsmith.torch.compiler.profit import is_expected_to_win
+from gemmsmith.torch.compiler.losses import replace_loss, with_logits_tied
+from gemmsmith.torch.compiler.profit import is_expected_to_win, is_loss_expected_to_win
+from gemmsmith.torch.fusion.losses import losses_in
 from gemmsmith.torch.fusion.rewriting import rewrite
 from gemmsmith.torch.swapping.models import FUNCTIONS
 from gemmsmith.torch.swapping.report import LOG
 
 
-def take_over(module: fx.GraphModule) -> None:
-    """Rewrite the graph, and those of its checkpointed regions and branches."""
+def take_over(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Rewrite the graph, and those of its checkpointed regions and branches, and give it to the `compiler`."""
+    returned = []
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
+            losses = [loss for loss in losses_in(each.graph) if each is module or not loss.logits]
+            losses = [loss for loss in losses if is_loss_expected_to_win(loss)]
+            returned += [logits for loss in losses if (logits := replace_loss(each.graph, loss))]
             blocks = rewrite(each.graph, FUNCTIONS, is_expected_to_win)
             each.recompile()
-            LOG.info("gemmsmith took from a graph: %s", [(block.kind, block.layers[0].shape) for block in blocks])
+            taken = [(block.kind, block.layers[0].shape) for block in blocks]
+            LOG.info("gemmsmith took from a graph: %s", taken + [("loss", loss.head.shape) for loss in losses])
+    compiled: Callable[..., Any] = compiler(module, inputs)
+    for logits in reversed(returned):
+        compiled = with_logits_tied(compiled, logits)
+    return compiled
 
 
 class _Backend:
@@ -37,8 +48,7 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        take_over(module)
-        return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)  # type: ignore[no-any-return]
+        return take_over(module, inputs, torch._TorchCompileInductorWrapper(mode, options, None))
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this to free the CUDA graphs."""

@@ -18,6 +18,7 @@ from gemmsmith.api.dispatch.devices import EMULATED_WORK
 from gemmsmith.errors import Error
 from gemmsmith.runtime import Device, open_device
 from gemmsmith.torch.fusion.blocks import Block
+from gemmsmith.torch.fusion.losses import Loss
 from gemmsmith.torch.fusion.nodes import example
 from gemmsmith.torch.routes import is_dense
 
@@ -51,6 +52,16 @@ def is_expected_to_win(block: Block) -> bool:
     flops = (3 if trains else 1) * sum(2 * n * k for n, k in shapes)
     shortfall = SHORTFALL.get(device.target.name, UNMEASURED_SHORTFALL)
     return bool(saved * result.dtype.itemsize > shortfall * flops / FLOPS_PER_BYTE)
+
+
+def is_loss_expected_to_win(loss: Loss) -> bool:
+    x, weight, logits = (example(each) for each in (loss.head.x, loss.head.weight, loss.head.result))
+    if not all(map(is_dense, (x, weight, logits))):
+        return False
+    size = math.prod(map(_likely, logits.shape))
+    if x.device.type == "cpu":
+        return 0 < size * _likely(x.shape[-1]) <= MOST_EMULATED_WORK and logits.dtype.itemsize > 1
+    return bool(x.is_cuda and logits.dtype is torch.bfloat16 and size >= 2**26 and _device(x))
 
 
 def _likely(size: Any) -> int:

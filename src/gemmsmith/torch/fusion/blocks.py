@@ -39,7 +39,7 @@ def blocks_in(graph: Graph) -> list[Block]:
         *(Block("linear", (layer,), None, layer.nodes) for layer in layers),
     ]
     variants = [each for block in candidates if block for each in (_with_residual(block), block)]
-    return [block for block in variants if block and _can_move(block.nodes)]
+    return [block for block in variants if block and can_move(block.nodes)]
 
 
 def _with_residual(block: Block) -> Block | None:
@@ -135,7 +135,7 @@ def _sizes_from(x: Node) -> list[Node]:
     return found
 
 
-def _can_move(nodes: list[Node]) -> bool:
+def can_move(nodes: list[Node]) -> bool:
     """The whole block will run where its last node is."""
     inside, node = set(nodes), min(nodes)
     while node is not nodes[-1]:

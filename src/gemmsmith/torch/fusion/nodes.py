@@ -11,10 +11,12 @@ from torch.nn import functional
 # But for relu these are analytic, so two formulas in them that agree at many points are one function.
 ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "neg", "pow", "exp", "tanh", "erf", "sigmoid", "silu", "gelu"})
 _OTHERS = ("relu", "dropout", "linear", "addmm", "mm", "matmul", "chunk", "view", "reshape", "t", "size", "getitem")
-_NAMES = (*ELEMENTWISE, *_OTHERS)
+_AROUND_A_LOSS = ("to", "float", "long", "contiguous", "flatten", "pad")
+_NAMES = (*ELEMENTWISE, *_OTHERS, *_AROUND_A_LOSS)
 _FUNCTIONS: dict[Any, str] = {
     **{getattr(home, name): name for name in _NAMES for home in (operator, torch, functional) if hasattr(home, name)},
     operator.truediv: "div",
+    torch._C._nn.pad: "pad",
     getattr: "getattr",
 }
 

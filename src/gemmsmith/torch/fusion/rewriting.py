@@ -35,7 +35,7 @@ def rewrite(graph: Graph, functions: Functions, is_wanted: Callable[[Block], boo
             call = _call(graph, block, functions)
         call.meta = dict(result.meta)
         result.replace_all_uses_with(call)
-        _erase(graph, block.nodes)
+        erase(graph, block.nodes)
     return taken
 
 
@@ -49,7 +49,7 @@ def _call(graph: Graph, block: Block, functions: Functions) -> Node:
     x = block.layers[0].x
     options: dict[str, Any] = {"activation": block.activation}
     options |= {} if block.residual is None else {"residual": block.residual}
-    weights = [_weight(graph, layer) for layer in block.layers]
+    weights = [weight_of(graph, layer) for layer in block.layers]
     if block.kind == "packed":
         halves = graph.call_method("chunk", (weights[0], 2))
         weights[:1] = [graph.call_function(operator.getitem, (halves, index)) for index in range(2)]
@@ -59,11 +59,11 @@ def _call(graph: Graph, block: Block, functions: Functions) -> Node:
     return graph.call_function(functions.mlp if block.kind == "mlp" else functions.linear, (x, *parameters), options)
 
 
-def _weight(graph: Graph, layer: Affine) -> Node:
+def weight_of(graph: Graph, layer: Affine) -> Node:
     return graph.call_method("t", (layer.weight,)) if layer.is_transposed else layer.weight
 
 
-def _erase(graph: Graph, nodes: list[Node]) -> None:
+def erase(graph: Graph, nodes: list[Node]) -> None:
     """Erase these, and the transposes and shapes that only they used."""
     left = set(nodes)
     while left:
