@@ -67,6 +67,8 @@ def test_a_tracer_sees_a_product_with_shuffled_weights():
     packed = gemmsmith.prepack(weights, "gfx942")
     graph = make_fx(lambda x: gemmsmith.matmul(x, packed.T, **on("gfx942", tile_k=64)))(x)
     assert torch.equal(graph(-x), -x @ weights.T)
+    along_rows = make_fx(lambda x: gemmsmith.matmul(x[:, :16], packed, **on("sm_80", tile_k=16)))(x)
+    assert torch.equal(along_rows(x), x[:, :16] @ weights)
 
 
 def test_what_cannot_be_shuffled_without_filler_or_to_any_gain_comes_back_as_it_is():
@@ -107,3 +109,38 @@ def test_a_slice_of_shuffled_weights_and_a_solution_that_would_repack_them_are_r
     weights = gemmsmith.prepack(integers(1, 32, 64, dtype=np.float16), "gfx942")
     with pytest.raises(Unsupported, match="is shuffled, and is read as it lies"):
         gemmsmith.matmul(integers(1, 4, 64, dtype=np.float16), weights.T, **on("gfx942", pack_b=True))
+
+
+def gated(acc):
+    gate, up = np.split(acc, 2, axis=-1)
+    return gate * up
+
+
+def with_sums_of_b(x, w, **where):
+    sums = np.zeros(32, np.float32)
+    gemmsmith.matmul(x, w.T, bias_gradient_out=sums, bias_gradient_of="b", **where)
+    return sums
+
+
+@pytest.mark.parametrize(
+    ("format", "call"),
+    [
+        (None, lambda x, w, **where: gemmsmith.matmul(x, w.T, epilogue=gated, out_dtype="f32", **where)),
+        ("mxfp4", lambda x, w, **where: gemmsmith.plan(x, w.T, epilogue=gated, out_dtype="f32", **where)(x, w.T)),
+        (None, lambda x, w, **where: gemmsmith.einsum("mk,nk->nm", x, w, **where)),
+        (None, lambda x, w, **where: gemmsmith.grouped_matmul(x, w.T, [100, 256], **where)),
+        (None, with_sums_of_b),
+    ],
+)
+def test_a_call_that_cannot_read_the_shuffled_order_is_still_served(format, call):
+    x, weights = integers(1, 4, 256, dtype=np.float16), mx(2, 32, 256) if format else integers(2, 32, 256, dtype="f2")
+    where = on("sm_80", tile_m=16, tile_n=32, tile_k=32)
+    assert_array_equal(call(x, gemmsmith.prepack(weights, "gfx950"), **where), call(x, weights, **where))
+
+
+def test_reordered_weights_serve_a_product_that_does_not_decode_them():
+    x, weights = mx(1, 4, 64), mx(2, 16, 64)
+    packed, where = gemmsmith.prepack(weights, "gfx942"), on("sm_80", tile_m=16, tile_n=16, tile_k=32)
+    result = gemmsmith.matmul(x, packed.T, precision="f32", out_dtype="f32", **where)
+    assert packed.order
+    assert_array_equal(result, gemmsmith.dequantize(x) @ gemmsmith.dequantize(weights).T)

@@ -14,7 +14,7 @@ from gemmsmith.api.arrays.spans import HOST, Span, check_writable
 from gemmsmith.api.encoded import K_AXIS, stored_array
 from gemmsmith.api.epilogue.lowering import Aligned, fused_spans
 from gemmsmith.api.options import FUSED_ARRAYS, GLOBAL_SCALES, OUTPUTS, PARTS, ROLES, SCALES, Arguments
-from gemmsmith.api.rows import Gather, as_index, gathered_shapes, gathered_side
+from gemmsmith.api.rows import Gather, as_index, clamped_to_i32, gathered_shapes, gathered_side
 from gemmsmith.api.shapes import Batches, Placed, Shapes, batches
 from gemmsmith.arithmetic import alignment
 from gemmsmith.errors import InvalidInput, Unsupported
@@ -50,7 +50,7 @@ def with_arrays(arguments: Arguments) -> Arguments:
             changes[name] = library.from_host(np.array(value, np.float64 if is_double else np.float32), a)
     offsets = arguments.get("offsets")
     if isinstance(offsets, list | tuple) and all(isinstance(end, numbers.Integral) for end in offsets):
-        changes["offsets"] = library.from_host(np.array([min(max(end, -1), 2**31 - 1) for end in offsets], "i4"), a)
+        changes["offsets"] = library.from_host(clamped_to_i32(offsets), a)
     elif owner := find_library(offsets):
         changes["offsets"] = owner.as_offsets(offsets)
     if "rows" in arguments:

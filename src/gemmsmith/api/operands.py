@@ -159,6 +159,11 @@ class Quantized(_Operand):
 
         return multipliable(self, side, other)
 
+    def _in_plain_order(self) -> "Quantized":
+        from gemmsmith.api.quantization.prepacking import unpacked  # It builds on this module.
+
+        return unpacked(self)
+
     def _check_scales(self, operand_type: OperandType) -> None:
         if bool(operand_type.scaling) != (self.scales is not None):
             has, remedy = (

@@ -17,6 +17,7 @@ from gemmsmith.api.epilogue.routine import routine_type
 from gemmsmith.api.lowering import with_arrays
 from gemmsmith.api.operators import as_operator, is_compiling, is_watched, outside_the_graph
 from gemmsmith.api.options import FUSED_OUTPUTS, NUMBERS, PARTS, ROLES, SCALES, Arguments, GroupedOptions, given
+from gemmsmith.api.rows import clamped_to_i32
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem import DType
 from gemmsmith.solution import Solution
@@ -31,10 +32,8 @@ def _is_plain(value: object) -> bool:
 
 
 def _contents(name: str, value: Any, dtype: DType) -> bytes:
-    """Offsets and rows are clamped to 32 bits, as they are in the array. A negative row counts from the end."""
-    least = -(2**31) if name == "rows" else -1
-    values = value if isinstance(value, numbers.Real) else [min(max(each, least), 2**31 - 1) for each in value]
-    return np.array(values, dtype.numpy).tobytes()
+    """Give the bytes of the array that `with_arrays` makes of a number or a list."""
+    return (np.array(value, dtype.numpy) if name in SCALES else clamped_to_i32(value)).tobytes()
 
 
 class _Variants(Routines):
@@ -42,15 +41,23 @@ class _Variants(Routines):
 
     planned: Routine | None = None
 
+    def with_result_types(self, arguments: Arguments) -> Arguments:
+        """Give the results their planned types, which may have come from arrays in `out` that the plan did not keep."""
+        assert self.planned
+        spans = self.planned.lowered.spans
+        if fused := arguments.get("epilogue"):
+            others = {name: value for name, value in arguments.items() if name != "out_dtype"}
+            return {**others, "epilogue": fused.with_result_types(spans)}
+        return arguments if arguments.get("out") is not None else {"out_dtype": spans["out"].dtype, **arguments}
+
     def build(self, arguments: Arguments, operands: Sequence[str], key: tuple[Any, ...] | None) -> Routine:
         arguments = given(arguments, operands)
-        is_fused = "epilogue" in arguments
         kind = routine_type(arguments)
         if not self.planned:
             self.planned = kind(arguments)
             return self.planned
         spans = self.planned.lowered.spans
-        routine = kind(arguments if is_fused or "out" in arguments else {"out_dtype": spans["out"].dtype, **arguments})
+        routine = kind(self.with_result_types(arguments))
         routine.constants = self.planned.constants
         for name in (spans.keys() & PARTS.keys()) - routine.lowered.spans.keys():
             raise InvalidInput(f"this plan was made with {name}; pass {name[0]} in its wrapper, or make another")
@@ -105,6 +112,11 @@ class Plan:
             if (name not in ROLES and name not in _MAY_CHANGE) or (value is None and name != "out"):
                 raise InvalidInput(f"a plan's call may replace its arrays and numbers; for {name}, make another plan")
         return self._variants.call({"a": a, "b": b, **self._kept, **changes}, self._operands, changes, label)
+
+    def _completed(self, changes: Arguments) -> Arguments:
+        """Give all the arguments of a call with these, for a compiler that must know its results."""
+        kept = {name: value for name, value in self._kept.items() if name not in changes}
+        return self._variants.with_result_types(changes | kept)
 
     @property
     def solution(self) -> Solution:

@@ -1,7 +1,7 @@
 """`rows=`: a grouped product that reads one operand's rows through an index."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,10 +19,15 @@ from gemmsmith.problem.tensor import MAX_TILE, NEAR_BYTES
 Shape = tuple[int, ...]
 
 
+def clamped_to_i32(integers: Iterable[Any]) -> Array:
+    """Make an array of offsets or indices, in which one that is far out of range stays out of range."""
+    return np.array([min(max(each, -(2**31)), 2**31 - 1) for each in integers], np.int32)
+
+
 def as_index(rows: Any, library: Library, like: Any) -> Any:
     """A list of integers becomes an array beside `like`."""
     if isinstance(rows, list | tuple | range) and all(isinstance(row, numbers.Integral) for row in rows):
-        return library.from_host(np.array([min(max(row, -(2**31)), 2**31 - 1) for row in rows], "i4"), like)
+        return library.from_host(clamped_to_i32(rows), like)
     return rows
 
 

@@ -238,3 +238,39 @@ def test_a_number_keeps_the_sign_of_its_zero():
     for sign in (0.0, -0.0):
         found = gemmsmith.matmul(a, b, epilogue=signed, epilogue_args={"sign": sign}, **SMALL)
         assert_array_equal(wide(found), signed(wide(a) @ wide(b), sign=sign))
+
+
+def test_a_plan_keeps_the_types_of_the_outputs_that_it_was_made_with():
+    a, b, outs = whole(7, 16), whole(16, 9), (np.zeros((7, 9), "f4"), np.zeros(7, "f2"))
+    plan = gemmsmith.plan(a, b, epilogue=lambda acc: (acc + 257, acc.max(-1)), out=outs, **SMALL)
+    for total, peaks in (plan(a, b), plan(a, b, out=(None, outs[1]))):
+        assert (total.dtype, peaks.dtype) == (np.float32, np.float16)
+        assert_array_equal(total, wide(a) @ wide(b) + 257)
+
+
+def test_an_input_knows_its_type():
+    def function(acc, *, h, keep):
+        return np.where(np.ones_like(keep) & keep, acc, h).astype(h[None].dtype)
+
+    a, b, arguments = whole(7, 16), whole(16, 9), {"h": whole(9, dtype="f2"), "keep": whole(7, 9) > 0}
+    found = gemmsmith.matmul(a, b, epilogue=function, epilogue_args=arguments, **SMALL)
+    assert_array_equal(found, function(wide(a) @ wide(b), **arguments), strict=True)
+
+
+def masks(acc):
+    m, n = acc.shape[-2:]
+    distance = np.arange(n) - np.arange(m)[:, None]
+    causal = np.where(distance <= n - m, acc, -np.inf)
+    window = acc + np.where(abs(distance) < 4, -0.5 * abs(distance), -np.inf)
+    padded = acc * (np.arange(n) < 11) * (np.arange(m) > 2)[:, None] + np.indices((m, n))[0]
+    return causal, window, padded, np.tril(acc, 1) - np.triu(acc, -2), acc * np.eye(m, n), causal.max(-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "m"), [(masks, 19), (masks, 1), (lambda acc: masks(acc[..., ::2] - acc[..., 1::2])[:2], 19)]
+)
+def test_masks_made_of_positions_are_fused(function, m):
+    a, b = whole(2, m, 16), whole(16, 40)
+    found = gemmsmith.matmul(a, b, epilogue=function, out_dtype="f32", **SMALL)
+    for result, exact in zip(found, function(wide(a) @ wide(b)), strict=True):
+        assert_array_equal(result, exact)

@@ -33,6 +33,7 @@ AT_THE_LINE = [
     (lambda acc: acc if acc > 0 else -acc, Unsupported, "cannot branch"),
     (lambda acc: math.exp(acc), Unsupported, "not math's"),
     (lambda acc: acc * CAPTURED, Unsupported, "pass it in epilogue_args"),
+    (lambda acc: acc * np.outer(np.arange(6), np.arange(12)), Unsupported, "pass it in epilogue_args"),
     (lambda acc: np.exp(acc, out=acc), InvalidInput, "exp takes no out="),
     (lambda acc: acc + np.ones(5), InvalidInput, r"\(6, 12\) and \(5,\) do not broadcast"),
     (lambda acc: np.split(acc, 5, axis=1), InvalidInput, "into 5 equal parts"),

@@ -108,6 +108,13 @@ def test_a_plan_in_a_graph_sees_what_the_graph_wrote_to_its_arrays():
     torch.testing.assert_close(compiled(a, b), a @ b + bias, rtol=0, atol=0)
 
 
+def test_a_tracer_knows_the_type_that_a_plan_took_from_its_out():
+    a, out = torch.ones(16, 16, dtype=torch.float16), torch.empty(16, 16)
+    plan = gemmsmith.plan(a, a, out=out, target="sm_80", device="emulator", solution={"tile_m": 16, "tile_n": 16})
+    with torch._subclasses.FakeTensorMode() as mode:
+        assert plan(mode.from_tensor(a), mode.from_tensor(a)).dtype == torch.float32
+
+
 def test_numpy_arrays_break_the_graph_and_the_generator_is_not_traced():
     a, b = whole(24, 128).float().numpy(), whole(128, 16).float().numpy()
     counter = CompileCounterWithBackend("eager")

@@ -14,7 +14,7 @@ from gemmsmith.api.arithmetic import is_whole, traced
 from gemmsmith.api.arrays.registry import READERS, find_library, is_traced_by_jax
 from gemmsmith.api.dispatch.families import Families
 from gemmsmith.api.dispatch.routine import Routine
-from gemmsmith.api.encoded import Encoded, parts_of
+from gemmsmith.api.encoded import Encoded, parts_of, with_readable_orders
 from gemmsmith.api.epilogue.arguments import flattened
 from gemmsmith.api.epilogue.routine import routine_type
 from gemmsmith.api.lowering import with_arrays
@@ -99,7 +99,8 @@ class Routines:
         if "epilogue" in arguments or "epilogue_args" in arguments:
             arguments = flattened(arguments)
         if isinstance(arguments["a"], Encoded) or isinstance(arguments["b"], Encoded):
-            if "subscripts" in operands:
+            arguments = with_readable_orders(arguments)
+            if "subscripts" in operands and any(isinstance(arguments[side], Encoded) for side in "ab"):
                 raise Unsupported("einsum takes plain arrays; use matmul, or dequantize or decompress the operand")
             arguments = arguments | (parts := parts_of(arguments["a"], arguments["b"]))
         try:
@@ -139,7 +140,7 @@ class Routines:
 
     def find(self, arguments: Arguments, operands: Sequence[str]) -> tuple[Routine, Arguments, dict[str, int]]:
         """The slow path. It also gives the arguments as the routine takes them, and their addresses."""
-        arguments = flattened(arguments)
+        arguments = with_readable_orders(flattened(arguments))
         arguments |= parts_of(arguments["a"], arguments["b"])
         if not arguments.keys().isdisjoint(_CONVERTED):
             arguments = with_arrays(arguments)

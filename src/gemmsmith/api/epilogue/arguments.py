@@ -19,7 +19,6 @@ from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.einsum.indices import Indexing
 from gemmsmith.api.einsum.subscripts import parse
 from gemmsmith.api.encoded import Encoded, stored_array
-from gemmsmith.api.epilogue.arrays import Kind
 from gemmsmith.api.epilogue.identity import Changeable, identity_of
 from gemmsmith.api.epilogue.reductions import Product
 from gemmsmith.api.epilogue.tracing import Parameter, Result, Trace, trace
@@ -64,6 +63,11 @@ class Fused:
         used = {*(each.name for each in self.trace.function.inputs), *self.trace.function.numbers}
         return {label: parameter.name for label, parameter in self.parameters if parameter.name in used}
 
+    def with_result_types(self, spans: Mapping[str, Span]) -> "Fused":
+        """Return it as if the function had converted each result to the type of its span."""
+        results = tuple(replace(result, dtype=spans[argument_of(result)].dtype) for result in self.trace.results)
+        return replace(self, trace=replace(self.trace, results=results), formulas=None)
+
     def label(self, name: str) -> str:
         """What the user calls one of the flat arguments."""
         labels = {ours: f"epilogue_args[{label!r}]" for label, ours in self.names.items()}
@@ -83,7 +87,7 @@ def argument_of(result: Result) -> str:
 
 
 def flattened(arguments: Arguments) -> Arguments:
-    """The function is traced unless it has been. Then `epilogue_args` may hold just those that change."""
+    """Put a call in the flat form, tracing its function. A plan's is traced already, and gets only what changes."""
     flat = dict(arguments)
     function, passed = flat.pop("epilogue", None), flat.pop("epilogue_args", None)
     if function is None:
@@ -108,7 +112,7 @@ def flattened(arguments: Arguments) -> Arguments:
 
 
 def _as_builtin(value: Any) -> Any:
-    """A scalar of bf16 or fp8 is no `numbers.Real`, though NumPy's own are."""
+    """Convert a NumPy scalar to Python's, since one of bf16 or fp8 is no `numbers.Real`."""
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -139,28 +143,26 @@ def _outputs(fused: Fused, out: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_static(value: Any) -> bool:
-    """These steer the function while it is traced, and so are part of the kernel."""
+    """Say whether this keyword steers the function while it is traced, and so is part of the kernel."""
     return value is None or isinstance(value, bool | str) or (callable(value) and not hasattr(value, "shape"))
 
 
-def _kind(dtype: Any) -> Kind:
-    name = str(dtype)
-    return "bool" if "bool" in name else "int" if "int" in name else "float"
-
-
 def _keywords(passed: Mapping[str, Any]) -> dict[str, Any]:
-    keywords, names = {}, {True: iter(NUMBER_NAMES), False: iter(INPUT_NAMES)}
+    """Replace each array and number by the `Parameter` that stands for it."""
+    keywords = {}
+    number_names, input_names = iter(NUMBER_NAMES), iter(INPUT_NAMES)
     for label, value in passed.items():
         if _is_static(value):
             keywords[label] = value
             continue
-        if not (name := next(names[is_number := isinstance(value, numbers.Real)], None)):
+        is_number = isinstance(value, numbers.Real)
+        if not (name := next(number_names if is_number else input_names, None)):
             raise Unsupported(f"an epilogue takes up to {MAX_ARGUMENTS} arrays, and as many numbers")
         if is_number:
-            keywords[label] = Parameter(name, None, "int" if isinstance(value, numbers.Integral) else "float")
+            keywords[label] = Parameter(name, None, "int64" if isinstance(value, numbers.Integral) else "float64")
         else:
             library_of(f"epilogue_args[{label!r}]", value)
-            keywords[label] = Parameter(name, tuple(value.shape), _kind(value.dtype))
+            keywords[label] = Parameter(name, tuple(value.shape), str(value.dtype).removeprefix("torch."))
     return keywords
 
 
@@ -175,23 +177,30 @@ def _traced(function: Callable[..., Any], passed: Mapping[str, Any], arguments: 
         if arguments[name] is not None and arguments[name] is not False:
             raise InvalidInput(f"epilogue takes the place of {name}; write that step in the function")
     keywords = _keywords(passed)
-    key: tuple[Any, ...] | None = None
-    try:
-        seen = ((label, each if type(each) is Parameter else identity_of(each)) for label, each in keywords.items())
-        shapes = (getattr(arguments.get(name), "shape", None) for name in ("a", "b", SECOND_HALF))
-        if arguments.get("sizes") is None and not ("subscripts" in arguments and "(" in str(arguments["subscripts"])):
-            groups = arguments.get("offsets")
-            count = groups is not None and (len(groups) if isinstance(groups, list | tuple) else np.shape(groups))
-            rows = shape_of(arguments.get("rows")), str(arguments.get("rows_of"))
-            key = identity_of(function), str(arguments.get("subscripts")), count, rows, *shapes, *seen
-    except Changeable:
-        key = None
-    if key and (known := _TRACED.get(key)):
-        return known
-    if not key:
+    if not (key := _trace_key(function, keywords, arguments)):
         return _fused(function, _product(arguments), keywords)
-    _TRACED[key] = fused = _for_any_rows(function, key[0], _product(arguments), keywords)
+    if not (fused := _TRACED.get(key)):
+        fused = _TRACED[key] = _for_any_rows(function, key[0], _product(arguments), keywords)
     return fused
+
+
+def _trace_key(function: Callable[..., Any], keywords: Mapping[str, Any], arguments: Arguments) -> tuple[Any, ...]:
+    """List all that a trace depends on, the function's identity first. It is empty if the trace cannot be kept."""
+    subscripts = str(arguments.get("subscripts"))
+    if arguments.get("sizes") is not None or "(" in subscripts:  # The operands' shapes do not settle the product's.
+        return ()
+    shapes = (getattr(arguments.get(name), "shape", None) for name in ("a", "b", SECOND_HALF))
+    offsets = arguments.get("offsets")
+    groups = offsets is not None and (len(offsets) if isinstance(offsets, list | tuple) else np.shape(offsets))
+    rows = shape_of(arguments.get("rows")), str(arguments.get("rows_of"))
+    try:
+        return identity_of(function), subscripts, groups, rows, *shapes, *_identities(keywords)
+    except Changeable:
+        return ()
+
+
+def _identities(keywords: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((label, each if type(each) is Parameter else identity_of(each)) for label, each in keywords.items())
 
 
 def _fused(function: Callable[..., Any], product: Product, keywords: Mapping[str, Any]) -> Fused:
@@ -213,9 +222,9 @@ def _for_any_rows(function: Callable[..., Any], identity: Any, product: Product,
             for label, each in keywords.items()
         }
 
-    marked = with_sizes(range(-len(sizes), 0)).items()
-    inputs = ((label, each if type(each) is Parameter else identity_of(each)) for label, each in marked)
-    if not (formulas := _FORMULAS.get(key := (identity, len(sizes), product.n, product.dropped, *inputs))):
+    marked = with_sizes(range(-len(sizes), 0))  # Negative sizes stand for the axes that vary.
+    key = (identity, len(sizes), product.n, product.dropped, *_identities(marked))
+    if not (formulas := _FORMULAS.get(key)):
         formulas = _FORMULAS[key] = Formulas(PATHS_PER_FUNCTION)
     if not (found := formulas.apply(sizes)):
         plain = _fused(function, product, keywords)

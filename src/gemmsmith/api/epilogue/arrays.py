@@ -73,7 +73,10 @@ def at_line(line: Line | None, text: str, kind: type[Error] = Unsupported) -> Er
 
 
 class Traced:
-    """`source` is "acc" if it depends on the product directly, "m" or "n" if on reductions that keep that axis."""
+    """An array inside an epilogue function. It acts as NumPy's do, and notes how each of its elements is made.
+
+    `source` is "acc" if it depends on the product directly, and "m" or "n" if on reductions that keep that axis.
+    """
 
     __array_priority__ = 1000
 
@@ -87,10 +90,13 @@ class Traced:
         source: str = "",
         cast: DType | None = None,
         argument: str = "",
+        stored_type: str = "",
     ) -> None:
-        self.shape, self.kind, self._element, self.line = tuple(shape), kind, element, Line.current()
+        self.shape, self.kind, self._element = tuple(shape), kind, element
+        self.line = Line.current()
         self.cast = cast  # The type that its last step converted it to.
         self.argument = argument  # The input that it is, in whatever shape.
+        self.stored_type = stored_type  # NumPy's name for that input's type.
         self.source = source or _common_source(operands)
         # Of its trailing axes, and those of all that it is made from. One that varies counts rows, not columns.
         self.spans = {span for axis in range(self.ndim) if not varies(span := math.prod(self.shape[axis:]))}
@@ -120,7 +126,7 @@ class Traced:
     def dtype(self) -> np.dtype[Any]:
         if self.cast:
             return self.cast.numpy
-        return np.dtype({"bool": np.bool_, "int": np.int64, "float": np.float64}[self.kind])
+        return np.dtype(self.stored_type or {"bool": "bool", "int": "int64", "float": "float64"}[self.kind])
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -215,18 +221,18 @@ def _common_source(operands: Sequence[Traced]) -> str:
 
 
 def lifted(value: Any) -> Traced:
-    """An operand of a NumPy function. What is not traced must be a number, or an array such as `numpy.arange` gives."""
+    """Make an operand of a NumPy function traced. It may be a number, or an array that `positions` recognises."""
     if isinstance(value, Traced):
         return value
     if not isinstance(value, numbers.Real | np.generic | np.ndarray | list | tuple):
         if find_library(value):
             raise Unsupported("the function uses an array that it was not passed; pass it in epilogue_args")
         raise InvalidInput(f"an epilogue computes with arrays and real numbers, not with a {type(value).__name__}")
-    values = np.asarray(value)
+    values = np.array(value)  # A copy, since the function may go on to change it.
     if values.dtype.kind not in "biufV":
         raise InvalidInput(f"an epilogue computes with real numbers, not with {values.dtype}")
     kind: Kind = "bool" if values.dtype.kind == "b" else "int" if values.dtype.kind in "iu" else "float"
-    values, line = values.astype(np.float64), Line.current()
+    line = Line.current()
 
     def element(index: Index, reading: "Reading") -> Expr:
         number = reading.constant(values, index, line)
@@ -246,7 +252,7 @@ def as_number(condition: Expr) -> Expr:
 def elementwise(
     formula: Callable[..., Expr], operands: Sequence[Any], kind: Kind, *, conditions: int = 0, cast: DType | None = None
 ) -> Traced:
-    """The formula takes the first `conditions` of its operands as conditions, and the rest as numbers."""
+    """Apply a formula, which takes the first `conditions` of its operands as conditions, and the rest as numbers."""
     arrays = [lifted(operand) for operand in operands]
     if (shape := common_shape(*(array.shape for array in arrays))) is None:
         shapes = " and ".join(str(array.shape) for array in arrays)

@@ -77,7 +77,17 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf
 
 
 def _full_like(a: Traced, fill_value: Any) -> Traced:
-    return shaping.broadcast_to(elementwise(WHOLE["positive"], [fill_value], "float"), a.shape)
+    """Fill the shape of `a` with a value of its kind: a condition, an integer or a real number."""
+    if a.kind == "float":
+        return shaping.broadcast_to(elementwise(WHOLE["positive"], [fill_value], "float"), a.shape)
+    return shaping.broadcast_to(_astype(lifted(fill_value), bool if a.kind == "bool" else int), a.shape)
+
+
+def _triangle(comparison: str, m: Traced, k: int = 0) -> Traced:
+    """Keep the elements whose diagonal compares in that way with `k`, and zero the others."""
+    rows, columns = (lifted(np.arange(size)) for size in m.shape[-2:])
+    diagonal = _ufunc("subtract", columns, rows[:, None])
+    return where(_ufunc(comparison, diagonal, k), m, False)
 
 
 def _getitem(x: Traced, key: Any) -> Any:
@@ -98,6 +108,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "full_like": _full_like,
     "zeros_like": partial(_full_like, fill_value=0),
     "ones_like": partial(_full_like, fill_value=1),
+    "tril": partial(_triangle, "less_equal"),
+    "triu": partial(_triangle, "greater_equal"),
     "getitem": _getitem,
     **{name: getattr(shaping, name) for name in ("reshape", "expand_dims", "squeeze", "broadcast_to", "flip")},
     **{name: getattr(shaping, name) for name in ("split", "unstack", "concatenate", "stack", "repeat", "tile")},

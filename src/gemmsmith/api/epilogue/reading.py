@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.api.epilogue.arrays import Index, Line, Row, Shape, Traced, at_line
+from gemmsmith.api.epilogue.positions import is_uniform, of_matrix
 from gemmsmith.api.epilogue.reductions import Product
 from gemmsmith.api.epilogue.shaping import Mismatch
 from gemmsmith.problem.dtypes import Array
@@ -39,6 +40,8 @@ class Use:
 
 
 class Reading:
+    """The inputs and reductions that one attempt has met so far. Its methods give the leaves of the expressions."""
+
     def __init__(self, product: Product, pairs: int, spans: set[int]) -> None:
         self.product, self.pairs, self.spans = product, Columns(pairs), spans
         self.places = product.n // self.pairs.parts
@@ -51,7 +54,8 @@ class Reading:
         """The distances at which that many pairs might lie, the likeliest first."""
         runs = {span // halves for span in self.spans for halves in (1, 2)} | {1}
         fitting = sorted((run for run in runs if 0 < run < places and places % run == 0), reverse=True)
-        return [*dict.fromkeys([*[self.pairs.pairs] * (self.pairs.pairs in fitting), HALVES, *fitting])]
+        as_the_product = [self.pairs.pairs] if self.pairs.pairs in fitting else []
+        return list(dict.fromkeys([*as_the_product, HALVES, *fitting]))
 
     def parts(self, matrix: Traced, rows: Index) -> tuple[Columns, tuple[Expr, ...]]:
         """The expressions for all the columns of an array whose last axis counts them."""
@@ -133,10 +137,14 @@ class Reading:
     def input(self, name: str, label: str, shape: Shape, index: Index) -> Expr:
         placement, wanted = self._placed(shape, index)
         has_rows = any(isinstance(position, Row) and position == self.product.rows[-1] for position in index)
-        earlier, width = self.uses.get(name), math.prod(shape[axis] for axis in placement.columns)
+        earlier = self.uses.get(name)
         if earlier and earlier.placement != placement:
             raise Mismatch(None, f"{label} is used along different axes of the product; pass it once for each")
-        orders = [earlier.columns] if earlier else self._orders(width) if placement.columns else [Columns()]
+        orders: Iterable[Columns] = [Columns()]
+        if earlier:
+            orders = [earlier.columns]
+        elif placement.columns:
+            orders = self._orders(math.prod(shape[axis] for axis in placement.columns))
         for columns in orders:
             if (part := self._part(columns, wanted) if placement.columns else 0) is not None:
                 self.uses[name] = Use(placement, columns, has_rows or bool(earlier and earlier.has_rows))
@@ -148,23 +156,19 @@ class Reading:
         )
 
     def constant(self, values: Array, index: Index, line: Line | None) -> Expr:
-        """An array that the function made itself must count rows or columns, or hold one number."""
+        """Give an element of an array that the function made itself, if it follows from the element's position."""
+        if is_uniform(values):
+            return Expr("constant", leaf=float(values.flat[0]) if values.size else 0.0)
         placement, wanted = self._placed(values.shape, index)
         *batch, row = placement.rows
-        counters: Iterable[tuple[str, Array]] = [("row", np.arange(values.size))]
-        if row is None:
+        if all(axis is None for axis in batch):
+            matrix = (
+                values.reshape(1, -1) if row is None else np.moveaxis(values, row, 0).reshape(values.shape[row], -1)
+            )
             names = ["place", *(f"place{run}" for run in self.pairings(self.places) if run > 1)]
-            counters = ((name, numbered(name, self._place)) for name in names)
-        is_vector = all(axis is None for axis in batch) and (row is None or not placement.columns)
-        taken = values.ravel()
-        taken = np.atleast_1d(taken[wanted]) if is_vector and row is None else taken
-        if len(np.unique(taken)) <= 1:
-            return Expr("constant", leaf=float(taken[0]) if taken.size else 0.0)
-        for name, counter in counters if is_vector else ():
-            step = (taken[1] - taken[0]) / (counter[1] - counter[0])
-            if np.array_equal(taken, taken[0] + step * counter):
-                counted = named(name) if step == 1 else named(name) * float(step)
-                return counted + float(taken[0]) if taken[0] else counted
+            counters = {name: numbered(name, self._place) for name in names}
+            if (formula := of_matrix(matrix, np.broadcast_to(wanted, self.places), counters)) is not None:
+                return formula
         raise Mismatch(
             line, f"the function uses an array of shape {values.shape} that it was not passed; pass it in epilogue_args"
         )

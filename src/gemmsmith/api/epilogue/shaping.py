@@ -52,7 +52,7 @@ def _moved(x: Traced, shape: Shape, source: Callable[[Index], Index], *, takes_c
             mismatch.line = mismatch.line or (line if takes_columns else None)
             raise
 
-    return Traced(shape, x.kind, element, [x], cast=x.cast, argument=x.argument)
+    return Traced(shape, x.kind, element, [x], cast=x.cast, argument=x.argument, stored_type=x.stored_type)
 
 
 def _indexed_shape(shape: Shape, keys: Sequence[Any], written: tuple[Any, ...]) -> Shape:

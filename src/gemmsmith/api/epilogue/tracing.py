@@ -50,7 +50,7 @@ class Parameter(NamedTuple):
 
     name: str  # Ours.
     shape: Shape | None  # None for a number.
-    kind: Kind
+    type_name: str  # NumPy's.
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,14 @@ def _called(function: Callable[..., Any], product: Product, arguments: Mapping[s
 def _argument(label: str, value: Any) -> Any:
     if not isinstance(value, Parameter):
         return value
-    name, shape, kind = value
+    name, shape, type_name = value
+    kind: Kind = "bool" if type_name == "bool" else "int" if "int" in type_name else "float"
 
     def element(index: Index, reading: Reading) -> Expr:
         number = named(name) if shape is None else reading.input(name, label, shape, index)
         return as_condition(number) if kind == "bool" else number
 
-    return Traced(shape or (), kind, element, argument=name)
+    return Traced(shape or (), kind, element, argument=name, stored_type=type_name)
 
 
 def _first_reading(call: Call, results: Sequence[Traced | Quantizing], is_tuple: bool) -> Trace:

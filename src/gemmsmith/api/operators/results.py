@@ -30,6 +30,7 @@ from gemmsmith.api.operators.encodings import unchecked_quantized
 from gemmsmith.api.operators.layouts import Layout, torch_type
 from gemmsmith.api.operators.trees import Tree, flattened, rebuilt
 from gemmsmith.api.options import ROLES, SCALES, Arguments, given
+from gemmsmith.api.quantization.shuffling import Shuffled
 from gemmsmith.errors import Error, InvalidInput
 
 _OPERANDS = {"grouped_matmul": ("a", "b", "offsets"), "einsum": ("subscripts", "a", "b"), "plan": ("plan", "a", "b")}
@@ -125,8 +126,7 @@ def _concrete(call: Tree, leaves: Mapping[str, list[Any]], values: Mapping[str, 
     )
     arguments = dict(zip(_OPERANDS.get(function, ("a", "b")), positional, strict=True)) | options
     if function == "plan":
-        kept = arguments.pop("plan")._kept
-        arguments |= {name: value for name, value in kept.items() if name not in arguments}
+        arguments = arguments.pop("plan")._completed(arguments)
     found = [_lowered(each) for each in (_members(arguments) if function == "matmul_list" else [arguments])]
     results = [result for result, _ in found]
     made: dict[str, list[Any]] = {"tensor": [], "number": []}
@@ -188,6 +188,10 @@ def _outlined(name: str, value: Any, arguments: Arguments) -> Any:
     if name in SCALES and isinstance(value, int | float):
         is_double = getattr(arguments["a"], "dtype", None) in (torch.float64, torch.complex128)
         return _Array.of((), torch.float64 if is_double else torch.float32)
+    if isinstance(value, Shuffled):  # The order that `prepack` chose has no bearing on the results.
+        return _as_arrays(value.data)
+    if isinstance(value, Quantized) and value.order:
+        value = value._unchecked({**{field: getattr(value, field) for field in value._fields}, "order": ""}, value.axis)
     if (
         name in K_AXIS
         and isinstance(value, Quantized)

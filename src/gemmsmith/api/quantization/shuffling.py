@@ -32,14 +32,14 @@ class Shuffled(_Operand):
     def _depth(self, stored: int) -> int:
         return stored
 
-    def plain(self) -> Any:
+    def _in_plain_order(self) -> Any:
         """Return the matrix that it stands for, in a new array."""
         rows_first = self.data.swapaxes(self.axis, -1)
         return _reordered(rows_first, _of_values(rows_first), undo=True).swapaxes(self.axis, -1)
 
     def _beside(self, side: str, other: Any) -> tuple[Any, Any]:
         """A product that sums over the rows, as the gradient for the input does, takes a plain copy."""
-        return (self if self.axis == K_AXIS[side] else self.plain()), other
+        return (self if self.axis == K_AXIS[side] else self._in_plain_order()), other
 
 
 def shuffled_array(weights: Any, target: Target) -> Any:

@@ -18,7 +18,7 @@ def shuffle_refusals(g: Tiling) -> Refusals:
         if solution.of("pack", side):
             yield Refusal(f"{name} is shuffled, and is read as it lies; drop pack_{side}", [f"pack_{side}"])
         if side == "b" and g.gathers_pairs:
-            yield Refusal(f"{name} is shuffled, so its paired columns cannot be gathered; pass it without `prepack`")
+            yield Refusal(f"{name} is shuffled, so its paired columns cannot be gathered; use the plain order")
         blocks = {AXIS_OF[side]: shuffle.rows, "k": int(shuffle.depth / density(problem_type, name))}
         for axis, block in blocks.items():
             if solution.tile(axis) % block and block % solution.tile(axis):
