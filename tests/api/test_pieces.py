@@ -135,3 +135,10 @@ def test_the_command_line_checks_pieces():
 def test_what_cannot_be_made_of_pieces_is_refused(call, cause):
     with pytest.raises(gemmsmith.Error, match=cause):
         call(normal(8, 8))
+
+
+def test_pieces_that_outgrow_the_workspace_say_what_limit_would_do(monkeypatch):
+    a, options = np.ones((256, 256), np.complex64), {"precision": "bf16x6", "target": "sm_90a", "device": "emulator"}
+    monkeypatch.setenv("GEMMSMITH_WORKSPACE_MIB", "1")
+    with pytest.raises(gemmsmith.Error, match=r"set GEMMSMITH_WORKSPACE_MIB=[56], or split the product"):
+        gemmsmith.plan(a, a, **options)

@@ -121,12 +121,12 @@ def prepare_solution(
     strides = strides or {name: problem.dense_strides(name) for name in problem.type.tensors}
     rows, columns = solution.tile_m * solution.cluster_m, solution.tile_n * solution.cluster_n
     tiles = None if members is None else sum(ceil_div(m, rows) * ceil_div(n, columns) for m, n in members)
-    _check_workspace(launches(problem, g, strides, 1, tiles))  # Before any time goes into compiling.
+    _check_workspace(launches(problem, g, strides, 1, tiles), g)  # Before any time goes into compiling.
     kernels = kernel_sources(g)
     if (sums := kernels.get("bias_gradient")) and device.name != "interpreter":  # That runs no stored kernel.
         g = as_compiled(g, [sums.compile().signature])
     steps = launches(problem, g, strides, device.resident_groups(kernels[MAIN]), tiles)
-    _check_workspace(steps)
+    _check_workspace(steps, g)
     return Prepared(problem, g, device, kernels, steps, _guarded(device.bind(kernels, steps), solution, strides))
 
 
@@ -140,10 +140,21 @@ def _guarded(run: Executable, solution: Solution, strides: Mapping[str, Strides]
     return checked if restricts_calls(solution) else run
 
 
-def _check_workspace(steps: Launches) -> None:
+def _check_workspace(steps: Launches, g: Geometry) -> None:
     needed, limit = steps.workspace_bytes + steps.counter_bytes, settings.workspace_limit_bytes()
     if needed > limit:
+        mebibytes = ceil_div(needed, settings.MIB)
         raise _OverWorkspace(
-            f"this solution needs {needed} bytes of workspace, over the limit of {limit}; "
-            "raise GEMMSMITH_WORKSPACE_MIB, or neither split K, pack nor multiply in pieces"
+            f"this call needs {mebibytes} MiB of workspace, over the limit of {limit // settings.MIB}; "
+            f"set GEMMSMITH_WORKSPACE_MIB={mebibytes}, or {_way_to_less_workspace(g)}"
         )
+
+
+def _way_to_less_workspace(g: Geometry) -> str:
+    if g.scheme:
+        return f"split the product into several calls, since it is the {g.scheme.dtype} pieces of A and B that take it"
+    if g.solution.split_k > 1 or g.solution.stream_k:
+        return "use a solution that does not split K"
+    if g.solution.pack_a or g.solution.pack_b:
+        return "use a solution that packs neither operand"
+    return "split the product into several calls"

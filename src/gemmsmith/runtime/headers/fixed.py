@@ -60,6 +60,7 @@ class _Header:
             + (" then ".join(step.role for step in self.launches.steps) or "no launch"),
             constants="\n".join(f"#define {self.name}_{key.upper()} {size}" for key, size in sizes.items()),
             count=len(self.modules.kernels),
+            further_fields="",
             fields=indented(self._fields()),
             images=self.modules.images(),
             defaults=indented(defaults),

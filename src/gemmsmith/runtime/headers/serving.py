@@ -142,6 +142,7 @@ class ServingHeader:
             target=self.target.id,
             constants="\n".join(self._definitions()),
             count=len(self.modules.kernels),
+            further_fields=f"\n    int resident[{len(self.modules.kernels)}];",
             fields=indented(self._fields()),
             images=self.modules.images(),
             defaults=indented(f"arguments.{key} = {value};" for key, value in defaults.items() if value),
@@ -211,8 +212,8 @@ class ServingHeader:
     def _checks(self) -> Iterator[str]:
         words, everything = self.modules.dialect.words, self._defaults(self._products)
 
-        def refusal(faults: Sequence[str]) -> Iterator[str]:
-            return (f"if ({fault}) return {words['invalid']};" for fault in faults)
+        def refusal(conditions: Sequence[str]) -> Iterator[str]:
+            return (f"if ({condition}) return {words['invalid']};" for condition in conditions)
 
         yield from refusal([f"{size} < 0 || {size} > {MAX_SIZE}" for size in _SIZES])
         yield "switch (arguments->product) {"

@@ -22,8 +22,7 @@ $fields
 
 typedef struct {
     $module modules[$count];
-    $function functions[$count];
-    int resident[$count];
+    $function functions[$count];$further_fields
 } ${name}_kernels;
 
 $images

@@ -20,7 +20,7 @@ class Values:
 
 
 def one_of(*options: object) -> Values:
-    return Values(", ".join(map(str, options)), lambda value: value in options)
+    return Values(", ".join(dict.fromkeys(map(str, options))), lambda value: value in options)
 
 
 def between(low: int, high: int) -> Values:

@@ -57,7 +57,7 @@ def _option_refusals(g: TdmGeometry) -> Refusals:
             ["shared_parts"],
         )
     if "shared_writes" in solution.disable and "global_reads" not in solution.disable:
-        yield Refusal("the copy engine's global reads are its shared writes; disable global_reads too")
+        yield Refusal("the copy engine's global reads are its shared writes; disable global_reads too", ["disable"])
     if not solution.buffer_load and all(plan.by_engine for plan in g.operands.values()):
         yield Refusal(
             "buffer_load=False is for loads by threads, and the copy engine's addresses are always whole; drop it",
