@@ -65,6 +65,11 @@ class Accumulator:
             for _ in range(layout.registers // per_tile)
         ]
 
+    def clear(self) -> None:
+        for tile in self.tiles:
+            for part in tile:
+                part.set(constant(0, part.type))
+
     def get(self, index: int) -> Number:
         tile, slot = divmod(index, self.per_tile)
         if self.dtype is F16:  # One to a register.

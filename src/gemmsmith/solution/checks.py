@@ -184,6 +184,15 @@ def _split_refusals(g: Tiling) -> Refusals:
 
 def _store_refusals(g: Geometry) -> Refusals:
     solution, kernel_type = g.solution, g.kernel_type
+    if solution.store_interval > 1 and not solution.store_in_loop:
+        yield Refusal(
+            f"store_interval={solution.store_interval} needs store_in_loop=True", ["store_interval", "store_in_loop"]
+        )
+    if solution.store_in_loop and not solution.takes_many_tiles:
+        yield Refusal(
+            "store_in_loop needs persistent=True or Stream-K, so that there is a next tile",
+            ["store_in_loop", "persistent"],
+        )
     for name, tensor in {"d": kernel_type.d, **kernel_type.epilogue.tensors}.items():
         if tensor.far and solution.buffer_store:
             yield Refusal(

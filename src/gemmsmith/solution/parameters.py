@@ -17,6 +17,7 @@ AnyLoop = Annotated[T, "cooperative", "tdm", "specialized", "specialized warps"]
 Cooperative = Annotated[T, "cooperative", "tdm"]  # The TDM only changes how that loop's stages are filled.
 CopyEngine = Annotated[T, "tdm", "specialized", "specialized warps"]
 Specialized = Annotated[T, "specialized", "specialized warps"]
+Deferring = Annotated[T, "cooperative", "tdm", "specialized"]
 Tdm = Annotated[T, "tdm"]
 
 Evicted = Literal["", "a", "b", "d", "ab", "ad", "bd"]
@@ -137,8 +138,8 @@ class Solution:
     atomic_add_c: AnyLoop[bool] = (
         False  # Add into D atomically, rather than load C. Requires that C is D and beta is 1.
     )
-    store_in_loop: Cooperative[bool] = False  # Store each tile during the next one's main loop,
-    store_interval: Cooperative[int] = _number(1, 1, 16)  # a part of it every this many chunks.
+    store_in_loop: Deferring[bool] = False  # Store each tile during the next one's main loop,
+    store_interval: Deferring[int] = _number(1, 1, 16)  # a part of it every this many chunks.
     preload_arguments: AnyLoop[bool] = (
         False  # The first arguments arrive in scalar registers, rather than being loaded.
     )
@@ -214,6 +215,7 @@ class Solution:
         tags = {
             f"c{self.cluster_m}x{self.cluster_n}x{self.cluster_k}": self.cluster > 1,
             "pingpong": self.ping_pong,
+            "held": self.store_in_loop and self.store == "bulk",
             "swap": self.swap,
             f"wave{self.wave_lanes}": self.wave_lanes > 0,
             f"occ{self.occupancy}": self.occupancy > 1,

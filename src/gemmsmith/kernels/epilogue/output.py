@@ -80,6 +80,11 @@ class Output:
                 replace(epilogue, limit=limit).apply_with(replace(fragment, origin=origin), {})
             else:
                 self._store(epilogue, fragment, item)
+        with ir.otherwise():
+            self._skip_store()
+
+    def _skip_store(self) -> None:
+        """Run in place of `_store` where another part of K will finish the tile."""
 
     def _sum_teams(self, acc: Accumulator) -> tuple[Accumulator, Fragment]:
         return exchange_in_group(self.g, acc, self.scratch, self.scratch_limit)

@@ -5,10 +5,14 @@ its patch and starts one copy, so no barrier between waves is needed.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 from gemmsmith import ir
+from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Number, Operand, SharedBuffer, Value
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.kernels.epilogue.sinks import Writer, rounded
@@ -23,22 +27,11 @@ from gemmsmith.targets import MAX_ACCESS_BYTES, Layout
 Piece = tuple[int, ...]  # The slots that one instruction writes to a buffer.
 
 
-class Staging:
-    """A wave's buffers for bulk stores, used in turn."""
+class WavePlace(NamedTuple):
+    """Where a wave's part of a tile starts."""
 
-    def __init__(self, g: SpecializedGeometry, buffer: SharedBuffer) -> None:
-        self.g, self.buffer, self.turn = g, buffer, 0
-        self.stores = [ir.token_variable() for _ in range(STORE_BUFFERS)]
-        self.start = ir.wave_id() * (STORE_BUFFERS * g.store_buffer_bytes)
-
-    def take(self) -> tuple[Value, ir.Var]:
-        index, self.turn = self.turn, (self.turn + 1) % STORE_BUFFERS
-        ir.wait(self.stores[index])
-        return self.start + index * self.g.store_buffer_bytes, self.stores[index]
-
-    def drain(self) -> None:
-        for store in self.stores:
-            ir.wait(store)
+    product: Product
+    corner: dict[str, Operand]
 
 
 def box_registers(g: SpecializedGeometry, most_columns: int = 0) -> list[list[int]]:
@@ -64,24 +57,118 @@ def swizzled(row: Value, byte: Value, further_bytes: int, row_bytes: int, furthe
     return (own ^ ((skipped // LINE_BYTES % units * 16) ^ further_bytes)) + skipped
 
 
-class BulkWriter(Writer):
-    """It stores each box of one output as soon as it has all of it."""
+@dataclass(frozen=True, eq=False)
+class Box:
+    """The slots of one output that one copy stores. The epilogue finishes boxes in the order of their numbers."""
 
-    def __init__(self, staging: Staging, name: str, product: Product, wave_corner: dict[str, Operand]) -> None:
-        self.staging, self.name, self.product, self.wave_corner = staging, name, product, wave_corner
-        g = self.g = staging.g
-        self.tensor, self.columns = g.kernel_type.outputs[name], g.kernel_type.epilogue.program.columns_of(name)
+    output: "OutputBoxes"
+    number: int
+    slots: list[int]
+
+    def point(self, slot: int) -> tuple[int, int]:
+        """Return the row and column of one of its slots, from those of its first."""
+        output, parts = self.output, self.output.columns.parts
+        (register, part), first = divmod(slot, parts), self.slots[0] // parts
+        row, column = (offsets[register] - offsets[first] for offsets in output.offsets)
+        return row, column * output.together + part % output.together
+
+    @property
+    def is_in_matrices(self) -> bool:
+        """Whether `stmatrix` can write it. Four 8 x 8 matrices are 16 rows of 32 bytes."""
+        output = self.output
+        is_standard = output.run == 2 and output.lanes.origin(output.g.store_axes[1], 3) * output.together == 6
+        return bool(output.dtype.bits == 16 and is_standard and len(self.slots) % 8 == 0)
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        points = {slot: self.point(slot) for slot in self.slots}
+        if self.is_in_matrices:
+            ordered, length = sorted(self.slots, key=lambda slot: (points[slot][1] // 8, *points[slot])), 8
+        else:
+            ordered, length = sorted(self.slots, key=points.__getitem__), self.output.run
+        return [tuple(ordered[first : first + length]) for first in range(0, len(ordered), length)]
+
+    @property
+    def piece_type(self) -> ir.Type:
+        return ir.words(ceil_div(len(self.pieces[0]) * self.output.dtype.bits, 32))
+
+    @property
+    def words(self) -> int:
+        """The registers that a thread needs for its share, once that is rounded."""
+        return len(self.pieces) * self.piece_type.words
+
+
+class OutputBoxes:
+    """How a wave's share of one output is cut into boxes."""
+
+    def __init__(self, g: SpecializedGeometry, name: str) -> None:
+        self.g, self.name, self.dtype = g, name, g.kernel_type.outputs[name].dtype
+        self.columns = g.kernel_type.epilogue.program.columns_of(name)
         self.together = 2 if self.columns.pairs == 1 else 1  # The parts that share a box.
         parts, together = self.columns.parts, self.together
-        self.waiting = [
-            [register * parts + part for register in box for part in range(first, first + together)]
-            for box in box_registers(g)
+        self.lanes = Layout(thread=tuple(lane_bits(g.places, g.target.lanes)))
+        self.run = min(g.places.run(g.store_axes[1]) * together, MAX_ACCESS_BYTES // self.dtype.bytes)
+        self.offsets = [g.places.offsets(axis) for axis in g.store_axes]
+        self.boxes = [
+            Box(self, number, [each * parts + part for each in registers for part in range(first, first + together)])
+            for number, registers in enumerate(box_registers(g))
             for first in range(0, parts, together)
         ]
-        self.lanes = Layout(thread=tuple(lane_bits(g.places, g.target.lanes)))
-        self.run = min(g.places.run(g.store_axes[1]) * together, MAX_ACCESS_BYTES // self.tensor.dtype.bytes)
-        self.offsets = [g.places.offsets(axis) for axis in g.store_axes]
-        self.unrounded = [piece for slots in self.waiting for piece in self._pieces(slots)]
+
+
+class Staging:
+    """A wave's buffers for bulk stores, used in turn."""
+
+    def __init__(self, g: SpecializedGeometry, buffer: SharedBuffer) -> None:
+        self.g, self.buffer, self.turn = g, buffer, 0
+        self.stores = [ir.token_variable() for _ in range(STORE_BUFFERS)]
+        self.start = ir.wave_id() * (STORE_BUFFERS * g.store_buffer_bytes)
+
+    def store(self, box: Box, pieces: Sequence[Value], place: WavePlace) -> None:
+        """Write a box's rounded pieces to the next buffer, and start its copy."""
+        index, self.turn = self.turn, (self.turn + 1) % STORE_BUFFERS
+        ir.wait(self.stores[index])
+        g, output, start = self.g, box.output, self.start + index * self.g.store_buffer_bytes
+        length = len(box.slots) * g.target.lanes // STORE_ROWS
+        self._write(box, pieces, start, output.dtype.bytes_of(length))
+        register, part = divmod(box.slots[0], output.columns.parts)
+        corner = {axis: place.corner[axis] + g.places.offsets(axis)[register] for axis in "mn"}
+        is_half = output.columns.pairs == HALVES  # Each half has a descriptor of its own, which ends where it does.
+        corner["n"] = output.columns.at(corner["n"], 0 if is_half else part, 0)
+        if output.dtype.is_sub_byte:
+            corner["n"] = corner["n"] * output.dtype.bits // 8
+        name = output_descriptor(g, part_name(output.name, part * is_half), length // output.together)
+        if g.kernel_type.ragged_axis == "m":
+            position = cut_at_group_end(place.product, corner["n"], corner["m"], corner["m"], STORE_ROWS)
+        else:
+            position = place.product.descriptor_position(output.name, corner)
+        eviction: ir.Eviction = "first" if "d" in g.solution.evict_first else "normal"
+        self.stores[index].set(ir.store_tile(ir.tensor_map(name), position, self.buffer, start, eviction))
+
+    def _write(self, box: Box, pieces: Sequence[Value], start: Value, row_bytes: int) -> None:
+        output, lane, (down, across) = box.output, ir.lane_id(), self.g.store_axes
+        if box.is_in_matrices:
+            for index, value in enumerate(pieces):
+                place = swizzled(lane % 16, lane // 16 * 16, index * 32, row_bytes)
+                ir.store_matrices(self.buffer, start + place, value)
+            return
+        byte = output.lanes.origin(across, lane) * (output.together * output.dtype.bits) // 8
+        for piece, value in zip(box.pieces, pieces, strict=True):
+            row, column = box.point(piece[0])
+            place = swizzled(output.lanes.origin(down, lane), byte, output.dtype.bytes_of(column), row_bytes, row)
+            ir.store_shared(self.buffer, start + place, value, output.dtype.bytes_of(output.run))
+
+    def drain(self) -> None:
+        for store in self.stores:
+            ir.wait(store)
+
+
+class BulkWriter(Writer):
+    """It hands each box of one output to `store` as soon as it has all of it."""
+
+    def __init__(self, output: OutputBoxes, store: Callable[[Box, Sequence[Value]], None]) -> None:
+        self.dtype, self.store, self.waiting = output.dtype, store, list(output.boxes)
+        self.unrounded = [piece for box in output.boxes for piece in box.pieces]
         self.pieces: dict[Piece, Value] = {}
         self.numbers: dict[int, Number] = {}
         self.noises: dict[int, Value] = {}
@@ -93,62 +180,7 @@ class BulkWriter(Writer):
         for piece in [piece for piece in self.unrounded if all(slot in self.numbers for slot in piece)]:
             self.unrounded.remove(piece)
             own = [self.noises[slot] for slot in piece] if self.noises else None
-            self.pieces[piece] = rounded([self.numbers.pop(slot) for slot in piece], self.tensor.dtype, own)
-        ready = {slot for piece in self.pieces for slot in piece}
-        for slots in [slots for slots in self.waiting if ready.issuperset(slots)]:
-            self.waiting.remove(slots)
-            self._store(slots)
-
-    def _point(self, slot: int, box: list[int]) -> tuple[int, int]:
-        """Return the row and column of one of a box's slots, from those of its first."""
-        (register, part), first = divmod(slot, self.columns.parts), box[0] // self.columns.parts
-        row, column = (offsets[register] - offsets[first] for offsets in self.offsets)
-        return row, column * self.together + part % self.together
-
-    def _is_in_matrices(self, box: list[int]) -> bool:
-        """Four 8 x 8 matrices are 16 rows of 32 bytes."""
-        is_standard = self.run == 2 and self.lanes.origin(self.g.store_axes[1], 3) * self.together == 6
-        return bool(self.tensor.dtype.bits == 16 and is_standard and len(box) % 8 == 0)
-
-    def _pieces(self, box: list[int]) -> list[Piece]:
-        points = {slot: self._point(slot, box) for slot in box}
-        if self._is_in_matrices(box):
-            ordered, length = sorted(box, key=lambda slot: (points[slot][1] // 8, *points[slot])), 8
-        else:
-            ordered, length = sorted(box, key=points.__getitem__), self.run
-        return [tuple(ordered[first : first + length]) for first in range(0, len(box), length)]
-
-    def _store(self, slots: list[int]) -> None:
-        g, (register, part) = self.g, divmod(slots[0], self.columns.parts)
-        length = len(slots) * g.target.lanes // STORE_ROWS
-        start, store = self._staged(slots, self.tensor.dtype.bytes_of(length))
-        corner = {axis: self.wave_corner[axis] + g.places.offsets(axis)[register] for axis in "mn"}
-        is_half = self.columns.pairs == HALVES  # Each half has a descriptor of its own, which ends where it does.
-        corner["n"] = self.columns.at(corner["n"], 0 if is_half else part, 0)
-        if self.tensor.dtype.is_sub_byte:
-            corner["n"] = corner["n"] * self.tensor.dtype.bits // 8
-        descriptor = ir.tensor_map(output_descriptor(g, part_name(self.name, part * is_half), length // self.together))
-        if g.kernel_type.ragged_axis == "m":
-            position = cut_at_group_end(self.product, corner["n"], corner["m"], corner["m"], STORE_ROWS)
-        else:
-            position = self.product.descriptor_position(self.name, corner)
-        eviction: ir.Eviction = "first" if "d" in g.solution.evict_first else "normal"
-        store.set(ir.store_tile(descriptor, position, self.staging.buffer, start, eviction))
-
-    def _staged(self, slots: list[int], row_bytes: int) -> tuple[Value, ir.Var]:
-        """Write a box to the next buffer. The result is where that starts, and the variable for its store."""
-        g, dtype, buffer, lane = self.g, self.tensor.dtype, self.staging.buffer, ir.lane_id()
-        lanes, (down, across), run = self.lanes, g.store_axes, self.run
-        if self._is_in_matrices(slots):
-            values = [self.pieces.pop(piece) for piece in self._pieces(slots)]
-            start, store = self.staging.take()
-            for index, value in enumerate(values):
-                ir.store_matrices(buffer, start + swizzled(lane % 16, lane // 16 * 16, index * 32, row_bytes), value)
-            return start, store
-        vectors = {self._point(piece[0], slots): self.pieces.pop(piece) for piece in self._pieces(slots)}
-        start, store = self.staging.take()
-        byte = lanes.origin(across, lane) * (self.together * dtype.bits) // 8
-        for (row, column), value in vectors.items():
-            place = swizzled(lanes.origin(down, lane), byte, dtype.bytes_of(column), row_bytes, row)
-            ir.store_shared(buffer, start + place, value, dtype.bytes_of(run))
-        return start, store
+            self.pieces[piece] = rounded([self.numbers.pop(slot) for slot in piece], self.dtype, own)
+        for box in [box for box in self.waiting if all(piece in self.pieces for piece in box.pieces)]:
+            self.waiting.remove(box)
+            self.store(box, [self.pieces.pop(piece) for piece in box.pieces])

@@ -18,7 +18,7 @@ from gemmsmith.ir import Accumulator, Signal
 from gemmsmith.kernels.operands.pairs import as_loaded
 from gemmsmith.kernels.scheduler.work import Work, WorkItem
 from gemmsmith.kernels.specialized.copies import TileCopies, descriptor_names
-from gemmsmith.kernels.specialized.multiply import multiply_work_item
+from gemmsmith.kernels.specialized.multiply import Hooks, multiply_work_item
 from gemmsmith.kernels.specialized.output import SpecializedOutput
 from gemmsmith.kernels.specialized.ring import Cursor, StageRing
 from gemmsmith.kernels.specialized.row_copies import RowCopies
@@ -27,7 +27,7 @@ from gemmsmith.kernels.specialized.window_copies import WindowCopies
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.geometry import SWIZZLE_PERIOD_BYTES
 
-Multiply = Callable[[StageRing, Cursor, WorkItem, Accumulator, Callable[[], None]], None]
+Multiply = Callable[[StageRing, Cursor, WorkItem, Accumulator, Hooks], None]
 
 
 def specialized_gemm(g: SpecializedGeometry, multiply: Multiply = multiply_work_item) -> None:
@@ -120,7 +120,7 @@ def _consume(
             if ping_pong:
                 turns_passed = (item.round + 1) >> 1  # By the other team, once it has passed this one.
                 Signal(turns, team).wait((turns_passed + 1) & 1)
-            multiply(ring, cursor, as_loaded(g, item), acc, pass_turn)
+            multiply(ring, cursor, as_loaded(g, item), acc, Hooks(output.after_chunk, pass_turn))
             output.finish(acc, item)
         if ping_pong:
             with ir.otherwise():

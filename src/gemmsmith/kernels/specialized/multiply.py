@@ -7,6 +7,7 @@ instruction, to scale it or to keep its bits, has to be waited for, and the othe
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Bytes, SharedMatrix, Value, Var
@@ -24,33 +25,52 @@ from gemmsmith.targets import MatrixInstruction
 WIDTH_STEP = 32  # Between the instructions that serve the end of a group.
 
 
-def multiply_work_item(
-    ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, pass_turn: Callable[[], None]
-) -> None:
+class Hooks(NamedTuple):
+    """What a consumer does while its multiplies run."""
+
+    after_chunk: Callable[[Value], None]  # Once those of the chunk with this number have started.
+    pass_turn: Callable[[], None]  # Once all have.
+
+
+def multiply_work_item(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, hooks: Hooks) -> None:
     """Every group ends in a ragged tile, so there a worker has a loop for each number of rows that it may find."""
     g = ring.g
     rows = item.limit("m") - _worker_origin(g, "m")
 
+    def clear() -> None:
+        """Clear the sums again in this branch. Then ptxas drops every clearing that a multiply overwrites."""
+        if _overwrites_sums(g):
+            acc.clear()
+
     def choose(parts: Sequence[tuple[int, MatrixInstruction, list[int]]]) -> None:
         if not parts:
-            for _ in ir.counted(item.chunks):
+            clear()
+            for chunk in ir.counted(item.chunks):
                 ring.full(cursor.stage).wait(cursor.phase)
                 ring.release(cursor.stage)
+                hooks.after_chunk(chunk)
                 cursor.advance()
-            return pass_turn()
+            return hooks.pass_turn()
         fewest, instruction, tiles = parts[0]
         # ptxas serialises multiplies that a path might leave running, so each loop's last wait lies in its branch.
         with ir.when((item.chunks > 0) & (rows > fewest if g.kernel_type.ragged_axis == "m" else True)):
-            loop = _Loop(ring, cursor, item, acc, instruction, tiles)
-            (loop.decoding if g.decodes else loop.promoting if g.promotes else loop.overlapped)(pass_turn)
+            clear()
+            loop = _Loop(ring, cursor, item, acc, instruction, tiles, hooks)
+            (loop.decoding if g.decodes else loop.promoting if g.promotes else loop.overlapped)()
         with ir.otherwise():
             if g.kernel_type.ragged_axis == "m":
                 choose(parts[1:])
             else:
-                pass_turn()
+                clear()
+                hooks.pass_turn()
         return None
 
     choose(list(_parts_of_tile(g)))
+
+
+def _overwrites_sums(g: SpecializedGeometry) -> bool:
+    """With the stores out of the way, clearing the sums would be most of the gap between two tiles."""
+    return g.solution.store_in_loop and not (g.instruction.indices or g.decodes or g.promotes)
 
 
 def _parts_of_tile(g: SpecializedGeometry) -> Iterator[tuple[int, MatrixInstruction, list[int]]]:
@@ -70,6 +90,32 @@ def _worker_origin(g: SpecializedGeometry, axis: str) -> Value:
     return ir.as_value(g.accumulator.origin(axis, first_thread) if g.solution.of("workers", axis) > 1 else 0)
 
 
+class _Running:
+    """The multiplies that keep running while the next ones start, and the stage that they read."""
+
+    def __init__(self, ring: StageRing, cursor: Cursor, hooks: Hooks) -> None:
+        self.ring, self.cursor, self.hooks = ring, cursor, hooks
+        self.token, self.last_stage, self.chunk = ir.token_variable(), ir.variable(0), ir.variable(0)
+
+    def follow_with(self, started: Value) -> None:
+        ir.wait(self.token)
+        self.token.set(started)
+
+    def release_last_stage(self) -> None:
+        self.ring.release(self.last_stage, when=self.chunk > 0)
+
+    def end_chunk(self) -> None:
+        self.hooks.after_chunk(ir.snapshot(self.chunk))
+        self.last_stage.set(self.cursor.stage)
+        self.cursor.advance()
+        self.chunk.set(self.chunk + 1)
+
+    def finish(self) -> None:
+        self.hooks.pass_turn()
+        ir.wait(self.token)
+        self.ring.release(self.last_stage)
+
+
 @dataclass(frozen=True)
 class _Loop:
     ring: StageRing
@@ -78,34 +124,35 @@ class _Loop:
     acc: Accumulator
     instruction: MatrixInstruction
     tiles: list[int]
+    hooks: Hooks
 
-    def overlapped(self, pass_turn: Callable[[], None]) -> None:
+    def overlapped(self) -> None:
         ring, cursor, depths = self.ring, self.cursor, range(0, self.ring.g.solution.tile_k, self.instruction.k)
-        running, running_stage, chunk = ir.token_variable(), ir.variable(0), ir.variable(0)
-        with ir.loop(hot=True):
+        running = _Running(ring, cursor, self.hooks)
+
+        def multiply_chunk(*, overwrite: bool = False) -> None:
+            ring.await_filled(cursor)
+            products = [self._product(cursor.stage, t, k, self.acc.tiles[t][0]) for k in depths for t in self.tiles]
+            running.follow_with(ir.multiply_async(self.instruction, products, overwrite))
+            running.release_last_stage()
+            running.end_chunk()
+
+        if starts_apart := _overwrites_sums(ring.g):
+            multiply_chunk(overwrite=True)
+        with ir.when(running.chunk < self.item.chunks if starts_apart else True), ir.loop(hot=True):
             # Running multiplies may still read their sparse positions, so two sets of registers take turns.
             for _ in range(2 if self.instruction.indices else 1):
-                ring.await_filled(cursor)
-                products = [self._product(cursor.stage, t, k, self.acc.tiles[t][0]) for k in depths for t in self.tiles]
-                started = ir.multiply_async(self.instruction, products)
-                ir.wait(running)
-                ring.release(running_stage, when=chunk > 0)
-                running.set(started)
-                running_stage.set(cursor.stage)
-                cursor.advance()
-                chunk.set(chunk + 1)
-                ir.break_if(chunk >= self.item.chunks)
-        pass_turn()
-        ir.wait(running)
-        ring.release(running_stage)
+                multiply_chunk()
+                ir.break_if(running.chunk >= self.item.chunks)
+        running.finish()
 
-    def decoding(self, pass_turn: Callable[[], None]) -> None:
+    def decoding(self) -> None:
         """Each batch of weights is decoded into registers while the batch before it is multiplied."""
         ring, cursor, g = self.ring, self.cursor, self.ring.g
         (first, second), step = g.instruction_sides, self.instruction.k
         rows = {tile: g.accumulator.offsets(AXIS_OF[first])[tile * g.instruction.d.registers] for tile in self.tiles}
         batches = [range(k, k + g.decoded_depth, step) for k in range(0, g.solution.tile_k, g.decoded_depth)]
-        running, running_stage, chunk = ir.token_variable(), ir.variable(0), ir.variable(0)
+        running = _Running(ring, cursor, self.hooks)
         with ir.loop(hot=True):
             stage = ir.snapshot(cursor.stage)
             ring.await_filled(cursor)
@@ -118,21 +165,15 @@ class _Loop:
                     for k in depths
                     for tile, row in rows.items()
                 ]
-                started = ir.multiply_async(self.instruction, products)
-                ir.wait(running)
-                running.set(started)
+                running.follow_with(ir.multiply_async(self.instruction, products))
                 if depths is batches[0]:
-                    ring.release(running_stage, when=chunk > 0)
-            running_stage.set(stage)
-            cursor.advance()
-            chunk.set(chunk + 1)
-            ir.break_if(chunk >= self.item.chunks)
-        pass_turn()
-        ir.wait(running)
-        ring.release(running_stage)
+                    running.release_last_stage()
+            running.end_chunk()
+            ir.break_if(running.chunk >= self.item.chunks)
+        running.finish()
         restore_sums(g, self.acc)
 
-    def promoting(self, pass_turn: Callable[[], None]) -> None:
+    def promoting(self) -> None:
         """Each run of K is multiplied into `partial`, and then scaled and added in full precision.
 
         Shared memory answers slowly while the tensor cores draw on it, so the next stage's signal and scales
@@ -160,6 +201,7 @@ class _Loop:
                 products = [self._product(stage, tile, k, partial) for k in steps]
                 running = ir.multiply_async(self.instruction, products, overwrite=True)
                 if is_last:
+                    self.hooks.after_chunk(self.item.chunks - left)
                     cursor.advance()
                     left.set(left - 1)
                     with ir.when(left > 0):
@@ -172,7 +214,7 @@ class _Loop:
                     factors = [scale_factors(g.scales[f"{key.side}_scales"], Bytes(scales[key], 0)) for key in keys]
                     promote(self.acc, register, ir.extract(partial, slot, ir.F32), factors)
             ir.break_if(left.eq(0))
-        pass_turn()
+        self.hooks.pass_turn()
 
     def _registers(self, tile: int) -> range:
         return range(tile * self.acc.per_tile, tile * self.acc.per_tile + self.instruction.d.registers)

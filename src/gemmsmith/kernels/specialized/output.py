@@ -1,5 +1,6 @@
 """What the warp-specialised loop adds to `Output`: sums across a cluster, and bulk stores."""
 
+from functools import partial
 from itertools import product
 
 from gemmsmith import ir
@@ -10,7 +11,8 @@ from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.partial_sums import exchange_in_cluster
 from gemmsmith.kernels.epilogue.tile import TileEpilogue, places_of
 from gemmsmith.kernels.scheduler.work import WorkItem
-from gemmsmith.kernels.specialized.bulk_stores import BulkWriter, Staging, box_registers
+from gemmsmith.kernels.specialized.bulk_stores import BulkWriter, OutputBoxes, Staging, WavePlace, box_registers
+from gemmsmith.kernels.specialized.held_stores import HeldStores
 from gemmsmith.kernels.specialized.staged_inputs import InputBuffer, StagedEpilogue
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.geometry import LINE_BYTES, SWIZZLE_PERIOD_BYTES
@@ -23,6 +25,8 @@ class SpecializedOutput(Output):
     def __init__(self, g: SpecializedGeometry, thread: Value) -> None:
         super().__init__(g, thread)
         self.staging: Staging | None = None
+        self.held: HeldStores | None = None
+        self.boxes = [OutputBoxes(g, name) for name in g.bulk_outputs]
         self.patches = ir.shared("staging", g.staging_bytes, align=SWIZZLE_PERIOD_BYTES)
         self.input_buffers: list[InputBuffer] = []
         self.input_memory = ir.shared("input buffers", g.all_input_buffer_bytes, align=LINE_BYTES)
@@ -38,9 +42,22 @@ class SpecializedOutput(Output):
     def begin(self) -> None:
         if self.g.bulk_outputs:
             self.staging = Staging(self.g, self.patches)
+            self.held = HeldStores(self.staging, self.boxes) if self.g.solution.store_in_loop else None
         self.input_buffers = [InputBuffer(self.g, self.input_memory, i) for i in range(len(self.g.staged_inputs))]
 
+    def after_chunk(self, chunk: Value) -> None:
+        """Do what is due of the tile before, while this chunk's multiplies run."""
+        if self.held:
+            self.held.after_chunk(chunk)
+
+    def finish(self, acc: Accumulator, item: WorkItem) -> None:
+        if self.held:
+            self.held.flush(item.chunks)
+        super().finish(acc, item)
+
     def end(self) -> None:
+        if self.held:
+            self.held.flush(0)
         if self.staging:
             self.staging.drain()
         for input_buffer in self.input_buffers:
@@ -84,9 +101,16 @@ class SpecializedOutput(Output):
         else:
             super()._store(epilogue, fragment, item)
 
+    def _skip_store(self) -> None:
+        if self.held:
+            self.held.hold_nothing()
+
     def _store_in_bulk(self, staging: Staging, epilogue: TileEpilogue, fragment: Fragment, item: WorkItem) -> None:
         g, wave_origin = self.g, self._wave_origin()
         staged = StagedEpilogue(**vars(epilogue), input_buffers=self.input_buffers, wave_origin=wave_origin)
-        corner = {axis: epilogue.corner[axis] + wave_origin[axis] for axis in "mn"}
-        writers = {name: BulkWriter(staging, name, item.product, corner) for name in g.bulk_outputs}
+        place = WavePlace(item.product, {axis: epilogue.corner[axis] + wave_origin[axis] for axis in "mn"})
+        if self.held:
+            self.held.begin_tile(place)
+        store = partial((self.held or staging).store, place=place)
+        writers = {output.name: BulkWriter(output, store) for output in self.boxes}
         staged.apply_with(fragment, writers, box_registers(g, g.batch_columns))

@@ -4,7 +4,6 @@ A word of a factor is one 8 x 8 matrix of `ldmatrix`: 8 rows of 16 bytes of K. E
 engine's swizzle has put those in different banks. An operand that is contiguous along M or N is loaded transposed.
 """
 
-from collections.abc import Callable
 from itertools import product
 
 from gemmsmith import ir
@@ -13,6 +12,7 @@ from gemmsmith.ir.asynchronous import fence_before_copies
 from gemmsmith.kernels.operands.promotion import promote
 from gemmsmith.kernels.operands.scales import scale_factors
 from gemmsmith.kernels.scheduler.work import WorkItem
+from gemmsmith.kernels.specialized.multiply import Hooks
 from gemmsmith.kernels.specialized.ring import Cursor, StageRing
 from gemmsmith.kernels.specialized.supplier import read_scale, scales_of
 from gemmsmith.solution.operands.plan import AXIS_OF
@@ -20,9 +20,7 @@ from gemmsmith.solution.operands.plan import AXIS_OF
 MATRIX_LINES, MATRIX_LINE_BYTES = 8, 16
 
 
-def multiply_in_warps(
-    ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, pass_turn: Callable[[], None]
-) -> None:
+def multiply_in_warps(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, hooks: Hooks) -> None:
     g = ring.g
     for _ in ir.counted(item.chunks, hot=True):
         stage = ir.snapshot(cursor.stage)
@@ -33,7 +31,7 @@ def multiply_in_warps(
         ir.wave_barrier()  # One lane releases the stage for all.
         ring.release(stage)
         cursor.advance()
-    pass_turn()
+    hooks.pass_turn()
 
 
 def _multiply_step(ring: StageRing, item: WorkItem, stage: Value, depth: int, acc: Accumulator) -> None:

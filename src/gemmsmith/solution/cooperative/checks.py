@@ -262,15 +262,6 @@ def _option_refusals(g: CooperativeGeometry) -> Refusals:
         )
     if solution.store == "bulk":
         yield Refusal("store=bulk needs loop=copy_engine; use store=direct or remap", ["store", "loop"])
-    if solution.store_interval > 1 and not solution.store_in_loop:
-        yield Refusal(
-            f"store_interval={solution.store_interval} needs store_in_loop=True", ["store_interval", "store_in_loop"]
-        )
-    if solution.store_in_loop and not solution.takes_many_tiles:
-        yield Refusal(
-            "store_in_loop needs persistent=True or Stream-K, so that there is a next tile",
-            ["store_in_loop", "persistent"],
-        )
     if solution.store_in_loop and (g.teams > 1 or g.has_finishing_kernel or solution.store != "direct"):
         yield Refusal(
             "store_in_loop is for direct stores of finished tiles; use store=direct, local_split=1 and split_k=1",

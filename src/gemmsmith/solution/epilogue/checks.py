@@ -12,7 +12,7 @@ def epilogue_refusals(g: Tiling) -> Refusals:
     """These come before the loop's own refusals, whose geometry relies on them."""
     program, solution = g.problem_type.epilogue.program, g.solution
     quantized = {name: sink.blocks for name, sink in program.sinks.items() if sink.blocks}
-    if solution.store_in_loop and (program.pairs or quantized):
+    if g.defers_parts and (program.pairs or quantized):
         yield Refusal(
             "store_in_loop stores a few registers at a time, which hold no whole pairs or blocks; drop it",
             ["store_in_loop"],

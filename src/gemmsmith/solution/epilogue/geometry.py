@@ -74,6 +74,11 @@ class EpilogueGeometry:
         across = math.gcd(self.cluster_places[fast] // width, FINISHING_THREADS)
         return Layout((Digit(fast, width),), (Digit(fast, across, width), Digit(slow, FINISHING_THREADS // across)))
 
+    @property
+    def defers_parts(self) -> bool:
+        """Whether the epilogue itself waits for the next main loop. With bulk stores only its results do."""
+        return self.solution.store_in_loop and self.solution.store != "bulk"
+
     @cached_property
     def deferred_part(self) -> tuple[Digits, Digits]:
         """The register digits of what `store_in_loop` stores at a time, and those that count such parts."""
@@ -85,6 +90,6 @@ class EpilogueGeometry:
         """What a thread applies the epilogue to at one time, in whichever kernel does that."""
         if self.has_finishing_kernel:
             return self.finishing_layout
-        if self.solution.store_in_loop:
+        if self.defers_parts:
             return Layout(self.deferred_part[0], self.accumulator.thread)
         return self.pairing.places if self.pairing else self.result

@@ -71,6 +71,8 @@ def specialized_refusals(g: SpecializedGeometry) -> Refusals:
         )
     if solution.store == "bulk":
         yield from _bulk_store_refusals(g)
+    if solution.store_in_loop:
+        yield from _held_store_refusals(g)
 
 
 def _encoding_refusals(g: SpecializedGeometry) -> Refusals:
@@ -213,3 +215,16 @@ def _bulk_store_refusals(g: SpecializedGeometry) -> Refusals:
             )
         if g.box_columns[-1] * tensor.dtype.bytes < 16:
             yield Refusal(f"store=bulk needs rows of at least 16 bytes of {name}; use store=direct", ["store"])
+
+
+def _held_store_refusals(g: SpecializedGeometry) -> Refusals:
+    if g.solution.store != "bulk" or g.solution.ping_pong:
+        yield Refusal(
+            "store_in_loop holds back bulk stores, which ping_pong hides already; use store=bulk and ping_pong=False",
+            ["store_in_loop", "store", "ping_pong"],
+        )
+    elif g.held_words < (box_words := g.widest_box_words):
+        yield Refusal(
+            f"store_in_loop needs {box_words} registers beside the {g.consumer_words} of the sums; use a smaller tile",
+            ["store_in_loop"],
+        )

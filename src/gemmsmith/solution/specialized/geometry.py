@@ -32,6 +32,7 @@ SHORT_DEPTH = 128  # As much of K as may be summed in a short accumulator.
 DECODED_WORDS = 16  # Of the weights that a thread decodes for one batch of multiplies.
 STORE_ROWS = 16  # What one wave holds of an instruction tile, and stores with one bulk copy.
 STORE_BUFFERS = 2
+LOOP_WORDS = 28  # What a consumer's main loop needs besides its sums, when it also stores.
 MOST_WIDE_OUTPUTS = 2
 INPUT_ROW_BYTES = 64  # Of the boxes in which the epilogue's matrices are staged,
 INPUT_DEPTHS = (4, 3, 2)  # and how many of those a wave may have room for.
@@ -253,20 +254,34 @@ class SpecializedGeometry(Tiling):
         The margins here and in the checks estimate what addresses and the epilogue take. ptxas has the last word.
         """
         consumers, even = self.consumer_waves // 4, self.even_registers
-        if self.consumer_words + 64 <= min(even, self.target.registers) or even > self.target.registers:
+        held = LOOP_WORDS + self.result_words if self.solution.store_in_loop else 0
+        if self.consumer_words + max(64, held) <= min(even, self.target.registers) or even > self.target.registers:
             return None
         splits = [(few, min(240, (even * (consumers + 1) - few) // consumers // 8 * 8)) for few in (40, 24, 56)]
         if side := self.gathered:  # Each of the producer's threads keeps several rows' addresses.
             has_more = self.supplied or self.kernel_type.contraction or self.kernel_type.tensors[side].far
             return splits[2] if has_more or self.boxes(side).lines > 128 else splits[0]
         epilogue = self.kernel_type.epilogue
-        is_tight = self.consumer_words + (28 if not epilogue.inputs else 76 if epilogue.function else 44) > splits[0][1]
+        margin = 28 if not epilogue.inputs else 76 if epilogue.function else 44
+        is_tight = self.consumer_words + max(margin, held) > splits[0][1]
         return splits[is_tight and not self.supplies_groups]
 
     @property
     def spare_registers(self) -> int:
         """What a consumer's thread has left for addresses and the epilogue."""
         return min((self.register_split or (0, self.even_registers))[1], self.target.registers) - self.consumer_words
+
+    @property
+    def result_words(self) -> int:
+        """The registers that a thread's rounded results would take, for all bulk stores."""
+        outputs, program = self.kernel_type.outputs, self.kernel_type.epilogue.program
+        bits = sum(program.columns_of(name).parts * max(outputs[name].dtype.bits, 16) for name in self.bulk_outputs)
+        return self.places.registers * bits // 32
+
+    @property
+    def held_words(self) -> int:
+        """The registers in which results may wait for the next main loop."""
+        return self.spare_registers - LOOP_WORDS
 
     @property
     def threads(self) -> int:
@@ -335,6 +350,13 @@ class SpecializedGeometry(Tiling):
     @property
     def store_buffer_bytes(self) -> int:
         return self._box_bytes(self.store_columns)
+
+    @property
+    def widest_box_words(self) -> int:
+        """A thread's share of a box, once it is rounded. A register holds at most two results."""
+        outputs = self.kernel_type.outputs
+        bits = max(self.place_bits(name) * max(1, 16 // outputs[name].dtype.bits) for name in self.bulk_outputs)
+        return STORE_ROWS * self.store_columns * bits // 32 // self.target.lanes
 
     def _patches(self, columns: int) -> int:
         return self.consumer_waves * STORE_BUFFERS * self._box_bytes(columns)
