@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from cost_timings import measure, random_problems, read_timings
+from cost_problems import random_problems
+from cost_timings import measure, read_timings
 
 from gemmsmith.problem.records import to_record
 from gemmsmith.runtime import open_device, prepare

@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from cost_problems import random_problems
 
 from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem, dense_problem
 from gemmsmith.problem.dtypes import BF16, E4M3
+from gemmsmith.problem.epilogue.function import SECOND_HALF
 from gemmsmith.problem.records import from_record, to_record
 from gemmsmith.runtime import open_device
 from gemmsmith.runtime.prepared import kernel_sources, prepare_solution
@@ -42,17 +44,8 @@ HELD_OUT_EVERY = 6  # Of the random shapes. The fit never sees these.
 TIMING_PROCESSES = 6  # One times while the others bind and capture.
 GRAPH_MICROSECONDS = 400
 POOL_BYTES = {"inputs": 4 << 30, "outputs": 2 << 30}
+MOST_ROWS, CHOICES = 2**20, 8  # Of a gathered operand, and the times that it names each row.
 PATTERN = 1_000_003 * 16  # Random values, which are repeated through a pool.
-
-
-def random_problems(seed, count):
-    """M from 1 to 16384, and N and K from 256 to 16384 in multiples of 64, each uniform in its logarithm."""
-    chance, problems = random.Random(seed), []
-    while len(problems) < count:
-        m, n, k = round(2 ** chance.uniform(0, 14)), *(64 * round(2 ** chance.uniform(2, 8)) for _ in "nk")
-        if m * n * k <= 2**38:
-            problems.append(dense_problem(m, n, k, BF16))
-    return problems
 
 
 def _problems(count):
@@ -90,6 +83,7 @@ class _Pools:
         self.graphs = SpacedGraphs(self.device, self.stream, self.stack)
         self.outputs = self.stack.enter_context(self.device.allocation(POOL_BYTES["outputs"]))
         self.offsets = self.stack.enter_context(self.device.allocation(4096))
+        self.rows = self.stack.enter_context(self.device.allocation(4 * MOST_ROWS))
         self.inputs = cache(self._random)
 
     def _random(self, dtype):
@@ -108,29 +102,42 @@ class _Pools:
     def sets(self, problem):
         sizes = {name: round_up(tensor_bytes(problem, name) + 4096, 512) for name in problem.type.tensors}
         count = sets_needed(sum(sizes.values()), self.device.chip.l2_bytes)
-        if problem.type.ragged_axis:
-            self.device.write(self.offsets, uneven_ends(problem.m, problem.batch))
-        sets, taken = [{"offsets": self.offsets} for _ in range(count)], {}
+        if axis := problem.type.ragged_axis:
+            ends = uneven_ends(problem.sizes[axis], problem.batch)
+            self.device.write(self.offsets, ends)
+        if problem.type.gathered:  # As a router leaves them: each group's tokens are in order.
+            tokens = np.random.default_rng(0).integers(ends[-1] // CHOICES, size=ends[-1], dtype=np.int32)
+            self.device.write(self.rows, np.concatenate([*map(np.sort, np.split(tokens, ends))]))
+        sets, taken = [{"offsets": self.offsets, "rows": self.rows} for _ in range(count)], {}
         for addresses in sets:
             for name, tensor in problem.type.tensors.items():
                 pool = self.outputs if name in problem.type.outputs else self.inputs(tensor.dtype)
                 addresses[name] = pool + taken.get(pool, 0)
                 taken[pool] = taken.get(pool, 0) + sizes[name]
+            addresses[SECOND_HALF] = addresses["b"] + problem.places * problem.dense_strides("b").n
+        assert all(
+            size <= (POOL_BYTES["outputs"] if pool == self.outputs else POOL_BYTES["inputs"])
+            for pool, size in taken.items()
+        )
         return sets
 
-    def times(self, problem, solutions):
+    def timers(self, problem, solutions, microseconds):
         sets = self.sets(problem)
         scalars = scalar_arguments(problem.type, dict.fromkeys(problem.type.epilogue.scalars, 1))
+        scalars |= {"rows.count": MOST_ROWS, "rows.step": 4}
 
         def timer(solution):
             prepared = prepare_solution(problem, self.device, solution)
             estimate = estimate_microseconds(problem, prepared.geometry, self.device.chip)
-            calls = calls_per_graph(estimate, len(sets), GRAPH_MICROSECONDS)
+            calls = calls_per_graph(estimate, len(sets), microseconds)
             return self.graphs.timer(lambda i: prepared.run(sets[i % len(sets)], scalars, self.stream.handle), calls)
 
         with self.lock:
             self.graphs.spacer_microseconds  # noqa: B018  # It is timed on first use, which needs the card alone.
-        timers = {solution: timer(solution) for solution in solutions}
+        return {solution: timer(solution) for solution in solutions}
+
+    def times(self, problem, solutions):
+        timers = self.timers(problem, solutions, GRAPH_MICROSECONDS)
         with self.lock:
             return interleaved_medians(timers, 3)
 

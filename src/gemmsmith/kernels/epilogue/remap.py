@@ -12,7 +12,8 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.ir import Fragment, Number, Operand, SharedBuffer, Value
 from gemmsmith.kernels.access import numbers_in, packed
 from gemmsmith.problem import Tensor
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, REMAP_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.stores import REMAP_BYTES
 from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout
 from gemmsmith.targets.layout import Digits, coordinate, count, divide
 

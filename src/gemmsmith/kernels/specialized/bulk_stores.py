@@ -21,7 +21,8 @@ from gemmsmith.kernels.specialized.group_ends import cut_at_group_end
 from gemmsmith.problem.epilogue.columns import HALVES, part_name
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.epilogue.layouts import lane_bits
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, STORE_BUFFERS, STORE_ROWS
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.stores import STORE_BUFFERS, STORE_ROWS
 from gemmsmith.targets import MAX_ACCESS_BYTES, Layout
 
 Piece = tuple[int, ...]  # The slots that one instruction writes to a buffer.

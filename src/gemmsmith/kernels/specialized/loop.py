@@ -25,7 +25,7 @@ from gemmsmith.kernels.specialized.row_copies import RowCopies
 from gemmsmith.kernels.specialized.supplier import supply_scales_and_metadata
 from gemmsmith.kernels.specialized.window_copies import WindowCopies
 from gemmsmith.solution import SpecializedGeometry
-from gemmsmith.solution.specialized.geometry import SWIZZLE_PERIOD_BYTES
+from gemmsmith.solution.specialized.boxes import SWIZZLE_PERIOD_BYTES
 
 Multiply = Callable[[StageRing, Cursor, WorkItem, Accumulator, Hooks], None]
 

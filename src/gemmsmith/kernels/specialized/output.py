@@ -15,7 +15,7 @@ from gemmsmith.kernels.specialized.bulk_stores import BulkWriter, OutputBoxes, S
 from gemmsmith.kernels.specialized.held_stores import HeldStores
 from gemmsmith.kernels.specialized.staged_inputs import InputBuffer, StagedEpilogue
 from gemmsmith.solution import SpecializedGeometry
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, SWIZZLE_PERIOD_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from gemmsmith.targets import Digit, Layout
 
 

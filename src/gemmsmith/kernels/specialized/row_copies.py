@@ -10,7 +10,7 @@ from gemmsmith.kernels.operands.rows import named_row
 from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.kernels.specialized.ring import StageRing
 from gemmsmith.solution.operands.plan import AXIS_OF
-from gemmsmith.solution.specialized.geometry import LINE_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.targets import MAX_ACCESS_BYTES
 
 UNITS = LINE_BYTES // MAX_ACCESS_BYTES  # In a line. The swizzle has as many lines in its period.

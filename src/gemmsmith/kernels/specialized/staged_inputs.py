@@ -16,7 +16,7 @@ from gemmsmith.kernels.epilogue.tile import TileEpilogue
 from gemmsmith.kernels.specialized.bulk_stores import box_registers, swizzled
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.epilogue.layouts import cut_at
-from gemmsmith.solution.specialized.geometry import STORE_ROWS
+from gemmsmith.solution.specialized.stores import STORE_ROWS
 from gemmsmith.targets import MAX_ACCESS_BYTES, Digit, Layout
 from gemmsmith.targets.layout import Vectors
 

@@ -11,7 +11,8 @@ from gemmsmith.problem.epilogue.columns import part_name
 from gemmsmith.problem.indexed import IndexStrides
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.operands.plan import AXIS_OF
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, STORE_ROWS
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.stores import STORE_ROWS
 
 
 def tensor_maps(

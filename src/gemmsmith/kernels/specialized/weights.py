@@ -18,7 +18,7 @@ from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.kernels.specialized.ring import StageRing
 from gemmsmith.problem.orders import order_block, place_of
 from gemmsmith.solution import SpecializedGeometry
-from gemmsmith.solution.specialized.geometry import LINE_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.targets import MAX_ACCESS_BYTES
 
 Row = TypeVar("Row", int, Value)

@@ -13,7 +13,7 @@ from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.kernels.specialized.ring import StageRing
 from gemmsmith.kernels.specialized.row_copies import UNITS
 from gemmsmith.solution.operands.plan import AXIS_OF
-from gemmsmith.solution.specialized.geometry import LINE_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.targets import MAX_ACCESS_BYTES
 
 

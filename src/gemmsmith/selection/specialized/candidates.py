@@ -8,7 +8,8 @@ from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.selection.candidates import Candidates, Family, Fields, either
 from gemmsmith.solution.operands.matrices import can_be_gathered, is_matrix
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, specialized_instructions
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.geometry import specialized_instructions
 from gemmsmith.targets import MatrixInstruction, Target
 
 Cluster = tuple[int, int, int]  # Along the rows, the columns and K.

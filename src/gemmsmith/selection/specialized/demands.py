@@ -13,7 +13,7 @@ from gemmsmith.problem import Epilogue, Problem
 from gemmsmith.problem.epilogue.expression import walk
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution import SpecializedGeometry
-from gemmsmith.solution.specialized.geometry import LINE_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
 

@@ -15,7 +15,7 @@ from gemmsmith.selection.cooperative.cost import (
 from gemmsmith.selection.memory_cost import dram_microseconds
 from gemmsmith.selection.specialized.candidates import ring_fields
 from gemmsmith.solution.schedule import schedule
-from gemmsmith.solution.specialized.geometry import LINE_BYTES
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.warps import WarpGeometry, warp_instruction
 from gemmsmith.targets import Chip, MatrixInstruction, Target
 

@@ -5,7 +5,8 @@ from gemmsmith.problem.dtypes import F32, stored_as
 from gemmsmith.solution.operands.matrices import can_be_gathered, is_matrix
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
-from gemmsmith.solution.specialized.geometry import LINE_BYTES, MAX_BOX_LINES, SpecializedGeometry
+from gemmsmith.solution.specialized.boxes import LINE_BYTES, MAX_BOX_LINES
+from gemmsmith.solution.specialized.geometry import SpecializedGeometry
 from gemmsmith.targets.nvidia import MOST_PRODUCER_REGISTERS
 
 

@@ -1,0 +1,91 @@
+"""The problems on which the warp-specialised cost model is fitted and judged.
+
+Short ones are plain products of any size. Long ones are what a training step launches: large products in the three
+layouts, with the epilogues of layers, and groups of rows. They run on a throttled card, where other kernels win.
+"""
+
+import functools
+import random
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+import gemmsmith
+from gemmsmith.problem import Epilogue, Tensor, dense_problem
+from gemmsmith.problem.dtypes import BF16, E4M3
+
+MOST_FLOPS = 2**40
+
+
+def random_problems(seed, count):
+    """M from 1 to 16384, and N and K from 256 to 16384 in multiples of 64, each uniform in its logarithm."""
+    chance, problems = random.Random(seed), []
+    while len(problems) < count:
+        m, n, k = round(2 ** chance.uniform(0, 14)), *(64 * round(2 ** chance.uniform(2, 8)) for _ in "nk")
+        if m * n * k <= 2**38:
+            problems.append(dense_problem(m, n, k, BF16))
+    return problems
+
+
+def _zeros(*shape, dtype=ml_dtypes.bfloat16):
+    return np.zeros(shape, dtype)
+
+
+def _planned(a, b, **options):
+    """Return the problem of a public call, whose sizes are then changed."""
+    return gemmsmith.plan(a, b, target="sm_90a", device="emulator", **options)._prepared.problem
+
+
+@functools.cache
+def layer_products():
+    """By name, a small problem of each kind that a layer launches."""
+    from gemmsmith.torch.experts.gates import NAMED_GATES, gate_backward, gate_forward
+    from gemmsmith.torch.gating import gated_gradients, gated_halves
+
+    x, experts, silu = _zeros(256, 256), _zeros(2, 256, 256), {"activation": "silu"}
+    groups = {"offsets": np.array([100, 256], np.int32)}
+    gathered, gate = {**groups, "rows": np.arange(256, dtype=np.int32)}, {"gate": NAMED_GATES["silu", "halves"]}
+    through = {"z": _zeros(256, 512), "weights": _zeros(256, 1, dtype=np.float32), "of_bias": None, "gives": "zhw"}
+
+    def fused(function, **arguments):
+        return {"epilogue": function, "epilogue_args": arguments, "out_dtype": x.dtype}
+
+    return {
+        "forward": dense_problem(256, 256, 256, BF16),
+        "input gradient": dense_problem(256, 256, 256, BF16, layout="rrr"),
+        "weight gradient": dense_problem(256, 256, 256, BF16, layout="crr"),
+        "residual": dense_problem(256, 256, 256, BF16, epilogue=Epilogue(c=Tensor(BF16, "mn"))),
+        "gelu": _planned(x, x.T, bias=x[0], activation="gelu_tanh", aux_out=x.copy()),
+        "gelu gradient": _planned(x, x, activation="dgelu_tanh", aux=x),
+        "swiglu": _planned(x, x.T, b_second=x.T, **fused(gated_halves, keeps=True, **silu)),
+        "swiglu gradient": _planned(x, x, **fused(gated_gradients, gate=x, up=x, **silu)),
+        "fp8": dense_problem(256, 256, 256, E4M3, out_dtype=BF16, scaling=("1x128", "128x128")),
+        "experts down": _planned(x, experts.transpose(0, 2, 1), **groups),
+        "experts input gradient": _planned(x, experts, **groups),
+        "experts up": _planned(x, experts.transpose(0, 2, 1), **gathered, **fused(gate_forward, keeps=True, **gate)),
+        "experts up, serving": _planned(
+            x, experts.transpose(0, 2, 1), **gathered, **fused(gate_forward, keeps=False, **gate)
+        ),
+        "experts gate gradient": _planned(x, experts, **gathered, **fused(gate_backward, **gate, **through)),
+        "experts down gradient": _planned(x.T, x, **gathered, rows_of="a"),
+        "experts up gradient": _planned(x.T, x, **gathered, rows_of="b"),
+    }
+
+
+def layer_problem(name, m, n, k, groups=1):
+    return replace(layer_products()[name], m=m, n=n, k=k, batch=groups).densely_packed()
+
+
+def expert_problems(rows, width, hidden, groups):
+    """By name, the products of one layer of experts."""
+    sizes = {
+        "experts up": (rows, 2 * hidden, width),
+        "experts up, serving": (rows, 2 * hidden, width),
+        "experts down": (rows, width, hidden),
+        "experts gate gradient": (rows, hidden, width),
+        "experts input gradient": (rows, width, 2 * hidden),
+        "experts down gradient": (width, hidden, rows),
+        "experts up gradient": (2 * hidden, width, rows),
+    }
+    return {name: layer_problem(name, *each, groups) for name, each in sizes.items()}
