@@ -12,8 +12,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from cost_measuring import measure
 from cost_problems import random_problems
-from cost_timings import measure, read_timings
+from cost_timings import read_timings
 
 from gemmsmith.problem.records import to_record
 from gemmsmith.runtime import open_device, prepare

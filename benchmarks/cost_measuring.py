@@ -1,0 +1,179 @@
+"""Times the warp-specialised loop's candidates on a GPU, for the cost model's fit."""
+
+import datetime
+import json
+import multiprocessing
+import random
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from cost_problems import random_problems
+from cost_timings import TARGET, VERSION
+
+from gemmsmith.arithmetic import round_up
+from gemmsmith.errors import Unsupported
+from gemmsmith.problem import dense_problem
+from gemmsmith.problem.dtypes import BF16, E4M3
+from gemmsmith.problem.epilogue.function import SECOND_HALF
+from gemmsmith.problem.records import to_record
+from gemmsmith.runtime import open_device
+from gemmsmith.runtime.prepared import kernel_sources, prepare_solution
+from gemmsmith.runtime.scalars import scalar_arguments
+from gemmsmith.selection import estimate_microseconds, ranked
+from gemmsmith.selection.memory_cost import tensor_bytes
+from gemmsmith.solution import geometry
+from gemmsmith.tuning.bench.suites import suite_rows
+from gemmsmith.tuning.workers.periodic import uneven_ends
+from gemmsmith.tuning.workers.timing import SpacedGraphs, calls_per_graph, interleaved_medians, sets_needed
+
+FITTING_SEED = 1
+HELD_OUT_EVERY = 6  # Of the random shapes. The fit never sees these.
+TIMING_PROCESSES = 6  # One times while the others bind and capture.
+GRAPH_MICROSECONDS = 400
+POOL_BYTES = 4 << 30  # For outputs, and for each type of input.
+MOST_ROWS, CHOICES = 2**20, 8  # Of a gathered operand, and the times that it names each row.
+PATTERN = 1_000_003 * 16  # Random values, which are repeated through a pool.
+
+
+def _problems(count):
+    """Each with whether it is held out."""
+    known = [
+        row.problem for row in suite_rows() if row.suite in ("dense", "layouts", "fused", "fp8", "batched", "grouped")
+    ]
+    known += [dense_problem(4096, 4096, k, E4M3, scaling=("1x128", "128x128")) for k in (2048, 8192)]
+    drawn = random_problems(FITTING_SEED, count)
+    return [(each, False) for each in known] + [(each, i % HELD_OUT_EVERY == 0) for i, each in enumerate(drawn)]
+
+
+def _candidates(problem):
+    """The model's favourites, and a sample of the runners-up. A type that few problems share gets fewer."""
+    usual = ranked(problem, TARGET, None, {"loop": "copy_engine"})
+    if problem.type != dense_problem(64, 64, 64, BF16).type:
+        best = usual[:8]
+    else:
+        broad = ranked(problem, TARGET, None, {"loop": "copy_engine"}, broad=True)
+        best = [*usual[:5], *broad[:32], *random.Random(repr(problem)).sample(broad[32:160], min(16, len(broad[32:])))]
+    return [each for each in dict.fromkeys(best) if not (each.pack_a or each.pack_b)]
+
+
+def _compiles(problem_type, solution):
+    with suppress(Unsupported):
+        return all(source.compile() for source in kernel_sources(geometry(problem_type, solution, TARGET)).values())
+
+
+class _Pools:
+    """Device memory from which any problem's tensors are cut, so that nothing is uploaded for each."""
+
+    def __init__(self, lock):
+        self.lock, self.stack, self.device = lock, ExitStack(), open_device("sm_90a", "cuda")
+        self.stream = self.stack.enter_context(self.device.stream())
+        self.graphs = SpacedGraphs(self.device, self.stream, self.stack)
+        self.outputs = self.stack.enter_context(self.device.allocation(POOL_BYTES))
+        self.offsets = self.stack.enter_context(self.device.allocation(4096))
+        self.rows = self.stack.enter_context(self.device.allocation(4 * MOST_ROWS))
+        self.inputs = cache(self._random)
+
+    def _random(self, dtype):
+        from cuda.bindings import driver
+
+        start = self.stack.enter_context(self.device.allocation(POOL_BYTES))
+        pattern = np.random.default_rng(0).standard_normal(PATTERN // dtype.bytes, np.float32).astype(dtype.numpy)
+        with self.lock:
+            self.device.upload(start, pattern.ctypes.data, PATTERN)
+            for at in range(PATTERN, POOL_BYTES - PATTERN, PATTERN):
+                driver.cuMemcpyDtoD(start + at, start, PATTERN)
+            self.device.synchronize()
+        return start
+
+    def sets(self, problem):
+        sizes = {name: round_up(tensor_bytes(problem, name) + 4096, 512) for name in problem.type.tensors}
+        count = sets_needed(sum(sizes.values()), self.device.chip.l2_bytes)
+        if axis := problem.type.ragged_axis:
+            ends = uneven_ends(problem.sizes[axis], problem.batch)
+            self.device.write(self.offsets, ends)
+        if problem.type.gathered:  # As a router leaves them: each group's tokens are in order.
+            tokens = np.random.default_rng(0).integers(ends[-1] // CHOICES, size=ends[-1], dtype=np.int32)
+            self.device.write(self.rows, np.concatenate([*map(np.sort, np.split(tokens, ends))]))
+        sets, taken = [{"offsets": self.offsets, "rows": self.rows} for _ in range(count)], {}
+        for addresses in sets:
+            for name, tensor in problem.type.tensors.items():
+                pool = self.outputs if name in problem.type.outputs else self.inputs(tensor.dtype)
+                addresses[name] = pool + taken.get(pool, 0)
+                taken[pool] = taken.get(pool, 0) + sizes[name]
+            addresses[SECOND_HALF] = addresses["b"] + problem.places * problem.dense_strides("b").n
+        assert max(taken.values()) <= POOL_BYTES
+        return sets
+
+    def timers(self, problem, solutions, microseconds):
+        sets = self.sets(problem)
+        scalars = scalar_arguments(problem.type, dict.fromkeys(problem.type.epilogue.scalars, 1))
+        scalars |= {"rows.count": MOST_ROWS, "rows.step": 4}
+
+        def timer(solution):
+            prepared = prepare_solution(problem, self.device, solution)
+            estimate = estimate_microseconds(problem, prepared.geometry, self.device.chip)
+            calls = calls_per_graph(estimate, len(sets), microseconds)
+            return self.graphs.timer(lambda i: prepared.run(sets[i % len(sets)], scalars, self.stream.handle), calls)
+
+        with self.lock:
+            self.graphs.spacer_microseconds  # noqa: B018  # It is timed on first use, which needs the card alone.
+        return {solution: timer(solution) for solution in solutions}
+
+    def times(self, problem, solutions):
+        timers = self.timers(problem, solutions, GRAPH_MICROSECONDS)
+        with self.lock:
+            return interleaved_medians(timers, 3)
+
+
+_pools = None
+
+
+def _start_timing(lock):
+    global _pools
+    _pools = _Pools(lock)
+
+
+def _time(job):
+    return job, _pools.times(*job[:2]), _pools.device.chip
+
+
+def compiled_jobs(count):
+    problems = _problems(count)
+    with multiprocessing.Pool() as pool:
+        candidates = pool.map(_candidates, [problem for problem, _ in problems], 2)
+        kernels = list(
+            {(p.type, s.compiled_part()) for (p, _), own in zip(problems, candidates, strict=True) for s in own}
+        )
+        built = {each for each, fits in zip(kernels, pool.starmap(_compiles, kernels, 4), strict=True) if fits}
+    print(f"{len(built)} of {len(kernels)} kernels compiled", flush=True)
+    return [
+        (problem, [each for each in own if (problem.type, each.compiled_part()) in built], is_held_out)
+        for (problem, is_held_out), own in zip(problems, candidates, strict=True)
+    ]
+
+
+def measure(path, count="400", seconds="300"):
+    """It stops after that many seconds of timing, and keeps what it has."""
+    jobs, kernels, entries = [job for job in compiled_jobs(int(count)) if job[1]], {}, []
+    deadline = time.monotonic() + float(seconds)
+    with multiprocessing.Pool(TIMING_PROCESSES, _start_timing, (multiprocessing.Lock(),)) as pool:
+        for (problem, _, is_held_out), times, chip in pool.imap_unordered(_time, jobs):  # noqa: B007
+            rows = [
+                [kernels.setdefault(replace(s, split_k=1, mapping=8), len(kernels)), s.split_k, s.mapping, round(us, 2)]
+                for s, us in times.items()
+            ]
+            entries.append({"problem": to_record(problem), "held_out": is_held_out, "rows": rows})
+            if time.monotonic() > deadline:
+                break
+    head = {"version": VERSION, "card": to_record(chip), "date": datetime.date.today().isoformat()}
+    lists = {"kernels": [*map(to_record, kernels)], "problems": entries}
+    lines = {
+        name: ",\n".join(json.dumps(each, separators=(",", ":")) for each in items) for name, items in lists.items()
+    }
+    body = "".join(f',\n"{name}": [\n{text}\n]' for name, text in lines.items())
+    Path(path).write_text(json.dumps(head).removesuffix("}") + body + "}\n")
+    print(f"{sum(len(entry['rows']) for entry in entries)} timings of {len(entries)} problems")
