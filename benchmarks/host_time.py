@@ -37,6 +37,10 @@ def microseconds(calls: dict[str, Callable[[int], object]]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def added(acc, *, h):
+    return acc + h
+
+
 def compare(m: int, n: int, k: int) -> dict[str, float]:
     a, b, d, bias = tensors(m, k), [w.T for w in tensors(n, k)], tensors(m, n), tensors(n)
     plan = gemmsmith.plan(a[0], b[0])
@@ -49,6 +53,7 @@ def compare(m: int, n: int, k: int) -> dict[str, float]:
             "plan, others": lambda i: plan(a[i], b[i], out=d[i]),
             "torch.addmm": lambda i: torch.addmm(bias[i], a[i], b[i]),
             "matmul bias=": lambda i: gemmsmith.matmul(a[i], b[i], bias=bias[i]),
+            "matmul epilogue=": lambda i: gemmsmith.matmul(a[i], b[i], epilogue=added, epilogue_args={"h": d[i]}),
         }
     )
 

@@ -5,6 +5,7 @@ Left out are the high bits of addresses and the exact values of the numbers, suc
 routine checks those on every call. Arguments that cannot be keyed take the slow path, which refuses them.
 """
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from gemmsmith.api.dispatch.routine import Routine
 from gemmsmith.api.encoded import Encoded, parts_of, with_readable_orders
 from gemmsmith.api.epilogue.arguments import flattened
 from gemmsmith.api.epilogue.routine import routine_type
+from gemmsmith.api.epilogue.shortcut import fused_shortcut
 from gemmsmith.api.lowering import with_arrays
 from gemmsmith.api.options import NUMBERS, ROLES, SCALES, Arguments, Shortcut, given
 from gemmsmith.errors import Error, Unsupported
@@ -134,7 +136,9 @@ class Routines:
         with self._lock:
             routine.shortcuts_left -= 1
             beside = {name: part for name, part in (parts or {}).items() if name not in ("a", "b")}
-            if made := shortcut(routine, arguments, {**passed, **beside}):
+            make, options = functools.partial(shortcut, routine, arguments), {**passed, **beside}
+            fused = arguments.get("epilogue")
+            if made := fused_shortcut(fused, options, make) if fused else make(options):
                 made = _unwrapping(made, frozenset(parts)) if parts else made
                 self.shortcuts[label] = [made, *self.shortcuts.get(label, ())][:SHORTCUTS_TRIED]
 

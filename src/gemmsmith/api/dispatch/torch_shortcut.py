@@ -13,6 +13,7 @@ import torch
 
 from gemmsmith.api.arrays.libraries import LOW_BITS
 from gemmsmith.api.dispatch.routine import Routine
+from gemmsmith.api.epilogue.routine import FusedRoutine
 from gemmsmith.api.options import OUTPUTS, ROLES, Arguments, Shortcut
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.solution import Solution
@@ -49,6 +50,7 @@ def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) 
     scalars, allocate, check_overlap = routine.scalars(arguments), routine.allocate, routine.check_overlap
     run, stream = (routine.run, routine.stream) if routine.stream else (routine.run_host_arrays, int)
     data_ptr, gcd, mark_written = torch.Tensor.data_ptr, math.gcd, torch._C._increment_version
+    fused = routine if isinstance(routine, FusedRoutine) else None
     last: tuple[list[int], dict[str, int]] = [], {}
 
     def attempt(a: Any, b: Any, options: Any) -> Any:
@@ -73,6 +75,10 @@ def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) 
         if allocate:
             result, address = allocate()
             run({**addresses, "d": address}, scalars, stream())
+        elif fused:
+            fused.allocate_results(results := dict(options), addresses := dict(addresses))
+            run(addresses, scalars, stream())
+            result = fused.result(results)
         else:
             result = options["out"]
             run(addresses, scalars, stream())
@@ -102,4 +108,4 @@ def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) 
         return out
 
     unrolled = {("a", "b"): attempt_bare, ("a", "b", "out"): attempt_same_memory}
-    return attempt if settings else unrolled.get(tuple(names), attempt)
+    return attempt if settings or fused else unrolled.get(tuple(names), attempt)

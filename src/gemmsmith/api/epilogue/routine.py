@@ -23,7 +23,7 @@ class FusedRoutine(Routine):
     def _describe(self, arguments: Arguments) -> None:
         self.fused: Fused = arguments["epilogue"]
         super()._describe(arguments)
-        spans, results, self.shortcuts_left = self.lowered.spans, self.fused.trace.results, 0
+        spans, results = self.lowered.spans, self.fused.trace.results
         names = [name for result in results for name in (argument_of(result), result.scales) if name]
         made = {name: spans[name] for name in names if name not in arguments}
         scales = [result.scales for result in results if result.scales in made]
@@ -42,10 +42,14 @@ class FusedRoutine(Routine):
 
     def launch(self, arguments: Arguments, addresses: dict[str, int]) -> Any:
         arrays = {"out": None, **arguments}
-        for name, allocate in self._allocators.items():
-            arrays[name], addresses[ROLES[name]] = allocate()
+        self.allocate_results(arrays, addresses)
         super().launch(arrays, addresses)
         return self.result(arrays)
+
+    def allocate_results(self, arrays: Arguments, addresses: dict[str, int]) -> None:
+        """Add the results that the call did not pass to its `arrays` and `addresses`."""
+        for name, allocate in self._allocators.items():
+            arrays[name], addresses[ROLES[name]] = allocate()
 
     def result(self, arrays: Arguments) -> Any:
         results = tuple(self._result_of(result, arrays) for result in self.fused.trace.results)
