@@ -20,11 +20,13 @@ from api.einsum.draws import SPLITS, numpy_call, window_call
 
 TARGETS = ("gfx942", "sm_90a", "gfx950", "gfx1100", "sm_80", "gfx1201", "gfx90a", "gfx908")
 DTYPES = (np.float16, np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.int8, np.complex64)
+REORDERINGS = ({}, {}, {"reorder": "a"}, {"reorder": "b"}, {"reorder": "ab"}, {"reorder": "ab"})
 
 
 def outcome(seed, device):
     chance = random.Random(seed)
     dtype, solution = chance.choice(DTYPES), chance.choice([{}, chance.choice(SPLITS)])
+    solution = solution | chance.choice(REORDERINGS)
     call = chance.choice([numpy_call, numpy_call, window_call])(seed, dtype)
     where = {"device": device} | ({"target": TARGETS[seed % len(TARGETS)]} if device == "emulator" else {})
     about = (

@@ -52,8 +52,9 @@ class Call:
     schedule: Schedule
     arguments: dict[str, Argument]  # Those that any of the kernels may take.
     placed: dict[str, Placed]  # Where the main kernel finds each tensor.
-    asked: Problem  # As the caller stated it. `problem` may be the product of its pieces.
+    asked: Problem  # As the caller stated it. `problem` may be the product of its pieces, or of its copies.
     asked_arguments: dict[str, Argument]  # Its sizes and tensors.
+    asked_strides: Mapping[str, Strides]
     workspace_bytes: int = 0
 
     def place(self, name: str, placed: Placed) -> None:

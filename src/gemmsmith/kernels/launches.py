@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gemmsmith.kernels.description import COUNTERS, Call, Launches, tensor_arguments
 from gemmsmith.kernels.fallback import joined
-from gemmsmith.kernels.operands.indices import index_arguments
+from gemmsmith.kernels.operands.indices import checked_strides, index_arguments
 from gemmsmith.kernels.program import roles
 from gemmsmith.kernels.references import Argument, Ref
 from gemmsmith.problem import Problem, Strides
@@ -22,6 +22,11 @@ def launches(
     check_problem(g.solution, problem, strides)
     if (problem := g.multiplied(asked := problem)) is not asked:
         check_problem(g.solution, problem)
+    asked_strides = strides
+    if g.reordering:
+        strides = g.reordering.strides(
+            asked, {name: checked_strides(asked, name, strides[name]) for name in asked.type.tensors}
+        )
     plan = schedule(problem, g, resident_groups, tiles)
     placed = {name: (_first_element(name, strides[name]), strides[name]) for name in g.asked_type.tensors}
     arguments: dict[str, Argument] = {name: Ref(name) for name in ("offsets", "rows", "records", COUNTERS)}
@@ -30,7 +35,7 @@ def launches(
         arguments |= tensor_arguments(name, *place)
     if problem.type.contraction:
         arguments |= index_arguments(problem, strides)
-    call = Call(problem, strides, plan, arguments, placed, asked, {**arguments, **asked.sizes})
+    call = Call(problem, strides, plan, arguments, placed, asked, {**arguments, **asked.sizes}, asked_strides)
     kernels = roles(g).values()
     for kernel in kernels:
         kernel.reserve(call)

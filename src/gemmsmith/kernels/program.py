@@ -10,6 +10,7 @@ from gemmsmith.kernels.auxiliary.decode import Decode
 from gemmsmith.kernels.auxiliary.finish import Finish
 from gemmsmith.kernels.auxiliary.pack import Pack
 from gemmsmith.kernels.auxiliary.pieces import Cut, FinishComplex
+from gemmsmith.kernels.auxiliary.reorder import Reorder
 from gemmsmith.kernels.auxiliary.sums import Sum
 from gemmsmith.kernels.description import KernelDescription
 from gemmsmith.kernels.fallback import both_ways
@@ -27,6 +28,7 @@ FUNCTION_SPILL_BYTES = 32
 def roles(g: Geometry) -> dict[str, KernelDescription]:
     packed = [side for side in "ab" if g.operands[side].source == "packed"]
     kernels: list[KernelDescription] = [Cut(g, side, g.scheme) for side in "ab"] if g.scheme else []
+    kernels += [Reorder(g.reordering)] if g.reordering else []
     kernels += [Decode(g, side) if g.decodes_once(side) else Pack(g, side) for side in packed]
     if (clear := Clear(g)).outputs or clear.clears_partials:
         kernels.append(clear)

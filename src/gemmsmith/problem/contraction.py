@@ -27,6 +27,7 @@ class Padding:
 
     side: Literal["a", "b"]
     indices: str
+    is_axis: bool = False  # These indices move the operand along one axis of its memory, and in no other way.
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gemmsmith.problem import Problem
+from gemmsmith.selection.contractions.cost import contraction_microseconds, reordering_microseconds
 from gemmsmith.selection.cooperative.cost import LAUNCH_MICROSECONDS
 from gemmsmith.selection.decoding.cost import DECODING_MICROSECONDS, packed_bytes
 from gemmsmith.selection.loops import LOOPS, by_loop
 from gemmsmith.selection.memory_cost import tensor_bytes
-from gemmsmith.solution import Geometry
+from gemmsmith.solution import Geometry, geometry
 from gemmsmith.targets import Chip
 
 PACK_BANDWIDTH_SHARE = 0.7
-GATHERING_SLOWDOWN = 1.2
-SCATTERED_SLOWDOWN = 2.2  # Where each unit of 16 bytes comes from another cache line. Seen on an H100.
 
 
 def resident_groups(g: Geometry, chip: Chip) -> int:
@@ -28,6 +28,8 @@ def estimates(problem: Problem, geometries: Sequence[Geometry], chip: Chip) -> l
     """Each loop prices all of its kernels at once."""
     if not problem.type.promotes_sums and any(g.scheme for g in geometries):
         return [_with_pieces(problem, g, chip) for g in geometries]
+    if any(g.reordering for g in geometries):
+        return [_with_reordering(problem, g, chip) for g in geometries]
     times = {loop: iter(LOOPS[loop].estimates(problem, own, chip)) for loop, own in by_loop(geometries).items()}
     rate = PACK_BANDWIDTH_SHARE * chip.memory_gb_per_s * 1e3
 
@@ -36,9 +38,12 @@ def estimates(problem: Problem, geometries: Sequence[Geometry], chip: Chip) -> l
         launch = DECODING_MICROSECONDS if is_decoded else LAUNCH_MICROSECONDS / 2
         return launch + packed_bytes(problem, side, is_decoded) / rate
 
+    def multiplying(g: Geometry) -> float:
+        time = next(times[g.loop])
+        return contraction_microseconds(problem, g, time, chip) if problem.type.contraction else time
+
     return [
-        next(times[g.loop]) * _slowdown(g)
-        + sum(packing(side, g.decodes_once(side)) for side in "ab" if g.solution.of("pack", side))
+        multiplying(g) + sum(packing(side, g.decodes_once(side)) for side in "ab" if g.solution.of("pack", side))
         for g in geometries
     ]
 
@@ -52,9 +57,9 @@ def _with_pieces(problem: Problem, g: Geometry, chip: Chip) -> float:
     return estimate_microseconds(pieces, g, chip) + cutting
 
 
-def _slowdown(g: Geometry) -> float:
-    """The warp-specialised loop's model knows only the copy engine's boxes."""
-    is_gathered = any(plan.source == "contraction" and plan.transport == "copy" for plan in g.operands.values())
-    if not (is_gathered and g.solution.loop == "copy_engine" and (contraction := g.problem_type.contraction)):
-        return 1
-    return SCATTERED_SLOWDOWN if contraction.interleave > 1 else GATHERING_SLOWDOWN
+def _with_reordering(problem: Problem, g: Geometry, chip: Chip) -> float:
+    if not g.reordering:
+        return estimate_microseconds(problem, g, chip)
+    on_copies = geometry(g.problem_type, replace(g.solution, reorder=""), g.target)
+    copying = reordering_microseconds(problem, g.reordering, chip)
+    return copying + estimate_microseconds(g.multiplied(problem), on_copies, chip)

@@ -3,10 +3,20 @@
 import math
 
 from gemmsmith.problem import Problem
+from gemmsmith.problem.stored_axes import stored_axes
 from gemmsmith.targets import Chip
 
 
 def tensor_bytes(problem: Problem, name: str) -> int:
+    """What a contraction's windows read more than once counts once."""
+    if (contraction := problem.type.contraction) and contraction.padded_indices(name):
+        axes = stored_axes(contraction, problem.index_extents, name)
+        folded = math.prod(axis.size for axis in axes) * problem.type.tensors[name].dtype.bytes
+        return min(folded, matrix_bytes(problem, name))
+    return matrix_bytes(problem, name)
+
+
+def matrix_bytes(problem: Problem, name: str) -> int:
     tensor, stored = problem.type.tensors[name], problem.stored_sizes(name)
     return math.prod(stored[axis] for axis in (*tensor.axes, "batch")) * tensor.dtype.bytes
 

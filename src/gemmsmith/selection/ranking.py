@@ -1,6 +1,7 @@
 """The solutions that can serve a problem, fastest first by the cost model."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,9 @@ from typing import Any
 from gemmsmith import settings
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem, ProblemType
-from gemmsmith.selection.candidates import Family, Fields
+from gemmsmith.selection.candidates import Family, Fields, either
+from gemmsmith.selection.contractions.cost import least_microseconds, reordering_microseconds
+from gemmsmith.selection.contractions.routes import reorderings
 from gemmsmith.selection.cost import estimates, resident_groups
 from gemmsmith.selection.divisions import STREAM_K, Division, deepest_split, is_worth_streaming, split
 from gemmsmith.selection.loops import LOOPS, KernelSet, by_loop
@@ -20,7 +23,8 @@ from gemmsmith.solution import Geometry, Solution, geometry
 from gemmsmith.solution.checks import loop_refusals
 from gemmsmith.solution.loops import loop_asked_as, loops_of
 from gemmsmith.solution.operands.pieces import piece_refusals, problem_of_pieces, scheme_for, should_emulate_tf32
-from gemmsmith.solution.parameters import LoopName
+from gemmsmith.solution.operands.reordering import reordering, reordering_refusals
+from gemmsmith.solution.parameters import LoopName, Reordered
 from gemmsmith.solution.refusals import Refusal, Refused
 from gemmsmith.solution.schedule import schedule, slot_bytes
 from gemmsmith.targets import Chip, Target
@@ -41,7 +45,7 @@ def ranked(
     broad: bool = False,
 ) -> list[Solution]:
     """`fixed` fields are kept as they are. `broad` offers the further candidates that only tuning can judge."""
-    chip, fixed, limit = chip or target.chip, fixed or {}, settings.workspace_limit_bytes()
+    chip, fixed = chip or target.chip, fixed or {}
     if "emulate_tf32" not in fixed and "instruction" not in fixed and should_emulate_tf32(problem.type, target):
         return _emulated_first(problem, target, chip, fixed, broad)
     if scheme := scheme_for(problem.type, emulates := fixed.get("emulate_tf32", False)):
@@ -52,15 +56,49 @@ def ranked(
         return [replace(solution, emulate_tf32=emulates) for solution in of_pieces]
     if problem.type.batch_invariant:
         problem = replace(problem, m=INVARIANT_ROWS, batch=min(problem.batch, 1))
-    items, found = tuple(sorted(fixed.items())), dict[Solution, Geometry]()
+    if problem.type.contraction or fixed.get("reorder"):
+        costs = _contraction_costs(problem, target, chip, fixed, broad)
+    else:
+        costs = _costs(problem, target, chip, fixed, broad, keeps_to_set=not broad)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _contraction_costs(
+    problem: Problem, target: Target, chip: Chip, fixed: Mapping[str, Any], broad: bool
+) -> dict[Solution, float]:
+    """Price the operands as they lie, and then each set of copies that could be faster."""
+    for refusal in reordering_refusals(problem.type, fixed.get("reorder", "")):
+        raise Refused(refusal)
+    offered: tuple[Reordered, ...] = ("", *reorderings(problem, fixed, settings.workspace_limit_bytes()))
+    rest = {name: value for name, value in fixed.items() if name != "reorder"}
+    costs, refusals = dict[Solution, float](), list[Unsupported]()
+    for sides in either(fixed, "reorder", offered):
+        left, copying = problem, 0.0
+        if sides:
+            plan = reordering(problem.type, sides)
+            left, copying = plan.problem(problem), reordering_microseconds(problem, plan, chip)
+        if not broad and copying + least_microseconds(left, chip) >= min(costs.values(), default=math.inf):
+            continue
+        try:
+            own = _costs(left, target, chip, rest, broad, keeps_to_set=False)
+        except Unsupported as refusal:
+            refusals.append(refusal)
+            continue
+        costs |= {replace(solution, reorder=sides): copying + cost for solution, cost in own.items()}
+    if not costs:
+        raise refusals[0]
+    return costs
+
+
+def _costs(
+    problem: Problem, target: Target, chip: Chip, fixed: Mapping[str, Any], broad: bool, *, keeps_to_set: bool
+) -> dict[Solution, float]:
+    """Return each candidate's microseconds. With `keeps_to_set`, a loop that has a kernel set offers only that."""
+    items, found, limit = tuple(sorted(fixed.items())), dict[Solution, Geometry](), settings.workspace_limit_bytes()
     candidates = _buildable(problem.type, target, items, broad)
     # For a batch-invariant product, a split chosen at one M could outgrow the workspace at another.
     may_divide = not (any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant)
-    usual = (
-        {}
-        if broad or problem.type.contraction
-        else _kernel_sets(stand_in(problem), target, chip, items, limit * may_divide)
-    )
+    usual = _kernel_sets(stand_in(problem), target, chip, items, limit * may_divide) if keeps_to_set else {}
     for base in candidates:
         wanted = _DIVISIONS if may_divide else ("",)
         if base.loop in usual:
@@ -76,8 +114,7 @@ def ranked(
                 found[replace(_touched(problem, g, chip, fixed), mapping=mapping)] = g
     if not found:
         raise Unsupported("the problem has more tiles than one launch can count; split it into several calls")
-    costs = dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
-    return sorted(costs, key=costs.__getitem__)
+    return dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
 
 
 def _emulated_first(

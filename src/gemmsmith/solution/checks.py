@@ -12,6 +12,7 @@ from gemmsmith.solution.loops import Geometry, loop_asked_as
 from gemmsmith.solution.operands.contraction_checks import contraction_refusals
 from gemmsmith.solution.operands.fallback import FALLBACK, may_leave_bf16
 from gemmsmith.solution.operands.pieces import piece_refusals, scheme_for, type_of_pieces
+from gemmsmith.solution.operands.reordering import reordering, reordering_refusals
 from gemmsmith.solution.operands.shuffle_checks import shuffle_refusals
 from gemmsmith.solution.parameters import Solution, not_honoured_by
 from gemmsmith.solution.refusals import Refusal, Refusals, Refused, not_a_multiple
@@ -29,10 +30,13 @@ def geometry(problem_type: ProblemType, solution: Solution, target: Target) -> G
     for refusal in amd_refusals(problem_type, solution, target):
         raise Refused(refusal)
     loop = loop_asked_as(solution.loop, target)
-    for refusal in piece_refusals(problem_type, solution):
+    for refusal in chain(piece_refusals(problem_type, solution), _reordering_refusals(problem_type, solution)):
         raise Refused(refusal)
     if scheme := scheme_for(problem_type, solution.emulate_tf32):
         g = replace(loop.geometry(type_of_pieces(problem_type, scheme), solution, target), pieces_of=problem_type)
+    elif solution.reorder:
+        plan = reordering(problem_type, solution.reorder)
+        g = replace(loop.geometry(plan.type, solution, target), reordering=plan)
     else:
         g = loop.geometry(problem_type, solution, target)
     for refusal in chain(
@@ -41,6 +45,12 @@ def geometry(problem_type: ProblemType, solution: Solution, target: Target) -> G
         raise Refused(refusal)
     fallback_of(g)
     return g
+
+
+def _reordering_refusals(problem_type: ProblemType, solution: Solution) -> Refusals:
+    yield from reordering_refusals(problem_type, solution.reorder)
+    if solution.reorder and solution.requires:
+        yield Refusal("copies have sizes and strides of their own; drop requires or reorder", ["requires", "reorder"])
 
 
 def fallback_of(g: Tiling) -> Geometry | None:

@@ -21,6 +21,7 @@ Deferring = Annotated[T, "cooperative", "tdm", "specialized"]
 Tdm = Annotated[T, "tdm"]
 
 Evicted = Literal["", "a", "b", "d", "ab", "ad", "bd"]
+Reordered = Literal["", "a", "b", "ab"]
 SplitAlgorithm = Literal["MultipleBuffer", "MultipleBufferSingleKernel", "SingleBuffer"]
 # AMD's cache bits, in the order in which Tensile numbers their combinations. Older chips say glc and slc.
 CacheBits = Literal["sc0", "sc1", "sc0+sc1", "nt", "sc0+nt", "sc1+nt", "sc0+sc1+nt"]
@@ -130,6 +131,7 @@ class Solution:
     emulate_tf32: AnyLoop[bool] = False  # Multiply as bf16x3. The other fields then describe that product.
     pack_a: AnyLoop[bool] = False  # A first kernel copies the operand into the form that the loop likes best.
     pack_b: AnyLoop[bool] = False
+    reorder: AnyLoop[Reordered] = ""  # A contraction's operands that are first copied, K fastest.
     store: AnyLoop[Literal["direct", "remap", "bulk"]] = "direct"
     store_width: AnyLoop[int] = _number(0, 0, 16)
     buffer_store: AnyLoop[bool] = True
@@ -223,6 +225,7 @@ class Solution:
             "split": self.split_k > 1,
             f"streamk{self.stream_k}": self.stream_k > 0,
             "packed": self.pack_a or self.pack_b,
+            f"reorder_{self.reorder}": self.reorder != "",
         }
         return "_".join([f"{self.tile_m}x{self.tile_n}x{self.tile_k}", *(tag for tag, holds in tags.items() if holds)])
 

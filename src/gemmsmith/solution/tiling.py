@@ -20,6 +20,7 @@ from gemmsmith.solution.operands.decoding import decoded_once
 from gemmsmith.solution.operands.matrices import with_packed
 from gemmsmith.solution.operands.pieces import problem_of_pieces, scheme_for
 from gemmsmith.solution.operands.plan import AXIS_OF, OperandPlan, Source, Transform
+from gemmsmith.solution.operands.reordering import Reordering
 from gemmsmith.solution.operands.scales import ScalePlan, scale_plan
 from gemmsmith.solution.operands.units import density
 from gemmsmith.solution.parameters import LoopName, Solution
@@ -58,11 +59,12 @@ class Tiling(EpilogueGeometry):
     target: Target
     sums_whole_matrix: bool = False  # Its kernels are those that release 0.1.0 built for a bias gradient.
     pieces_of: ProblemType | None = None  # The caller's product, where `problem_type` is that of its 16-bit pieces.
+    reordering: Reordering | None = None  # Set where `problem_type` is what that leaves of the caller's contraction.
 
     @property
     def asked_type(self) -> ProblemType:
         """The type that `geometry` was given."""
-        return self.pieces_of or self.problem_type
+        return self.reordering.asked_type if self.reordering else self.pieces_of or self.problem_type
 
     @property
     def scheme(self) -> Scheme | None:
@@ -70,6 +72,8 @@ class Tiling(EpilogueGeometry):
 
     def multiplied(self, problem: Problem) -> Problem:
         """The product that the main loop makes for this one of the caller's."""
+        if self.reordering:
+            return self.reordering.problem(problem)
         return problem_of_pieces(problem, self.scheme) if self.scheme and not problem.type.promotes_sums else problem
 
     @cached_property

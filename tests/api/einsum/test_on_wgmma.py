@@ -16,7 +16,11 @@ def windows(image, step=1):
 
 
 def on_wgmma(subscripts, a, b, where, sizes=None, **fixed):
-    options = {"out_dtype": "f32", "solution": {"loop": "copy_engine", **fixed}, **({"sizes": sizes} if sizes else {})}
+    options = {
+        "out_dtype": "f32",
+        "solution": {"loop": "copy_engine", "reorder": "", **fixed},
+        **({"sizes": sizes} if sizes else {}),
+    }
     return gemmsmith.einsum(subscripts, a, b, **options, **where)
 
 

@@ -15,6 +15,7 @@ from gemmsmith.problem.indexed import SECTOR_BYTES
 from gemmsmith.problem.tensor import MAX_ALIGN
 
 LEAST_BATCHED_ROWS = 32  # A batch of shorter matrices leaves most of each tile empty.
+COPY_LAUNCH_BYTES = 4 * 2**20  # What a card could move in the time that it takes to launch a copy.
 _HOLDERS = {"m": "ad", "n": "bd", "k": "ab", "batch": "d"}  # Who has a say in an axis's order, the first most.
 
 
@@ -44,8 +45,21 @@ def dealt(kept: Sequence[Axis], summed: Sequence[Axis], memory: Memory) -> dict[
         groups["m" if not memory.moves("b", index) else "batch" if memory.moves("a", index) else "n"].append(index)
     groups = {axis: _ordered(_merged(indices), _HOLDERS[axis], memory) for axis, indices in groups.items()}
     return _as_batched_product(groups, memory) or {
-        axis: _interleaved(each, axis, memory) for axis, each in groups.items()
+        axis: _ordered(each, "d", memory) if _follows_result(groups, axis, memory) else _interleaved(each, axis, memory)
+        for axis, each in groups.items()
     }
+
+
+def _follows_result(groups: Mapping[str, list[Axis]], axis: str, memory: Memory) -> bool:
+    """Whether a copy of the operand, in the result's order, costs less than to store the result by elements.
+
+    Such a store costs a whole sector. The copy is read once and written once.
+    """
+    if axis not in ("m", "n") or not any(memory.is_contiguous("d", index) for index in groups[axis][1:]):
+        return False
+    sizes = {name: math.prod(index.size for index in indices) for name, indices in groups.items()}
+    operand_bytes = sizes["batch"] * sizes[axis] * sizes["k"] * memory.element_bytes[_HOLDERS[axis][0]]
+    return COPY_LAUNCH_BYTES + 2 * operand_bytes < sizes["batch"] * sizes["m"] * sizes["n"] * SECTOR_BYTES
 
 
 def interleave(summed: Sequence[Axis], memory: Memory) -> int:

@@ -5,6 +5,7 @@ in "(2*h + r)", h moves by twice the stride of that axis. Only an axis that can 
 more, a `Window`.
 """
 
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Window:
     start: int
     length: int
     meets_array: bool
+    is_alone: bool  # None of its indices moves along another axis of the array.
 
 
 class Indexing:
@@ -103,17 +105,26 @@ class Indexing:
         """For an array that broadcasts against the result."""
         return dict.fromkeys(self.sizes, 0) | dict(zip(self.result[::-1], span.steps[::-1], strict=False))
 
-    def windows(self, side: str, span: Span) -> list[Window]:
-        """The axes that some element is read outside of."""
-        found = []
-        for axis, length in zip(self._axes[side], span.shape, strict=True):
+    def windows(self, side: str, span: Span, *, with_overlaps: bool = False) -> list[Window]:
+        """The axes that some element is read outside of, and if asked those that are read more than once."""
+        found, axes = [], self._axes[side]
+        for axis, length in zip(axes, span.shape, strict=True):
             ends = [step * (self.sizes[index] - 1) for index, step in axis.steps.items()]
             low, high = (axis.start + sum(bound(end, 0) for end in ends) for bound in (min, max))
-            if axis.is_sum and (low < 0 or high >= length):
-                found.append(
-                    Window("a" if side == "a" else "b", axis.steps, axis.start, length, high >= 0 and low < length)
-                )
+            if axis.is_sum and (low < 0 or high >= length or (with_overlaps and self._overlaps(axis))):
+                is_alone = not any(axis.steps.keys() & other.steps for other in axes if other is not axis)
+                meets_array = high >= 0 and low < length
+                found.append(Window("a" if side == "a" else "b", axis.steps, axis.start, length, meets_array, is_alone))
         return found
+
+    def _overlaps(self, axis: Subscript) -> bool:
+        positions = 1 + sum(abs(step) * (self.sizes[index] - 1) for index, step in axis.steps.items())
+        return positions < math.prod(self.sizes[index] for index in axis.steps)
+
+    def slides_along_rows(self, side: str, span: Span) -> bool:
+        """Whether an operand's contiguous axis is read more than once, as that of a channels-first image is."""
+        steps = zip(self._axes[side], span.steps, strict=True)
+        return any(axis.is_sum and step == span.dtype.bytes and self._overlaps(axis) for axis, step in steps)
 
 
 def _ellipsis(position: int, count: int) -> list[Subscript]:

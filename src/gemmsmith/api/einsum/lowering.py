@@ -44,7 +44,11 @@ def lower_einsum(arguments: Arguments) -> Lowered:
     for name in (name for name in spans if name not in ("a", "b", *fused)):
         _check_shape(name, spans[name], indexing.result_shape)
     aligned = {name: _with_axes_of(each.span, indexing.result_shape) for name, each in fused.items()}
-    arrays = _Arrays.of(indexing, {"out": Span.dense(F32, indexing.result_shape, a.place), **spans, **aligned})
+    named = {"out": Span.dense(F32, indexing.result_shape, a.place), **spans, **aligned}
+    arrays = _Arrays.of(indexing, named)
+    sliding = "".join(side for side in "ab" if indexing.slides_along_rows(side, spans[side]))
+    if sliding and not arrays.is_product:  # Only the axes that are named as windows stay folded in a copy.
+        arrays = _Arrays.of(indexing, named, sliding)
     if fused and arguments["epilogue"].trace.function.is_positional:
         arrays = arrays.with_own_axes(arguments["epilogue"], {ROLES[name]: each.axes for name, each in fused.items()})
     elif fused:
@@ -103,12 +107,15 @@ class _Arrays:
     axes: Mapping[str, str] = field(default_factory=dict)  # Where the strides do not decide them.
 
     @staticmethod
-    def of(indexing: Indexing, named: Mapping[str, Span]) -> "_Arrays":
+    def of(indexing: Indexing, named: Mapping[str, Span], sliding: str = "") -> "_Arrays":
+        """In the `sliding` operands, an axis that is read more than once is a window even if it has no padding."""
         spans, starts = {ROLES[name]: span for name, span in named.items()}, {}
         steps = {role: indexing.result_steps(span) for role, span in spans.items()}
         for side in "ab":
             steps[side], starts[side] = indexing.operand_steps(side, spans[side])
-        found = (window for side in "ab" for window in indexing.windows(side, spans[side]))
+        found = (
+            window for side in "ab" for window in indexing.windows(side, spans[side], with_overlaps=side in sliding)
+        )
         windows = {f"window {number}": window for number, window in enumerate(found)}
         starts |= {window.side: 0 for window in windows.values() if not window.meets_array}  # Any address will do.
         steps |= {name: window.steps for name, window in windows.items()}
@@ -198,7 +205,10 @@ class _Arrays:
 
         m, n, k, batch = map("".join, lettered.values())
         a, b, d = map(in_memory_order, "abd", "nmk")
-        padded = tuple(Padding(window.side, "".join(steps(name))) for name, window in self.windows.items())
+        padded = tuple(
+            Padding(window.side, "".join(steps(name)), is_axis=window.is_alone and window.meets_array)
+            for name, window in self.windows.items()
+        )
         bounds = (Bound((*steps(name).values(),), each.start, each.length) for name, each in self.windows.items())
         contraction = Contraction(a=a, b=b, d=d, m=m, n=n, k=k, batch=batch, padded=padded, interleave=self.interleave)
         extents = Extents(tuple((letter, index.size) for letter, index in indices.items()), tuple(bounds))

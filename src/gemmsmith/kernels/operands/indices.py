@@ -89,15 +89,8 @@ class Indices:
 
     def is_inside(self, position: Mapping[str, Operand]) -> Value:
         """Whether the element is in none of the tensor's padding. `position` ends with what changes most often."""
-        inside = ir.as_value(True)
-        for number, padding in enumerate(self.contraction.padded):
-            if padding.side == self.name:
-                place = ir.param(f"pad{number}.start")
-                for axis, along in position.items():
-                    digits = ((run, digit) for run, digit in self._digits(axis, along) if run in padding.indices)
-                    place = place + sum(digit * ir.param(f"pad{number}.{run}") for run, digit in digits)
-                inside = inside & (place < ir.param(f"pad{number}.end"))
-        return inside
+        parts = [self.padding_parts(axis, along) for axis, along in position.items()]
+        return self.holds([sum(own, start) for start, *own in zip(self.padding_starts(), *parts, strict=True)])
 
 
 def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[str, int]:
@@ -105,7 +98,7 @@ def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[st
     contraction, extents, arguments = problem.type.contraction, problem.index_extents, dict[str, int]()
     assert contraction
     for name, tensor in problem.type.tensors.items():
-        placed = _checked(problem, name, strides[name])
+        placed = checked_strides(problem, name, strides[name])
         steps = dict(placed.by_index)
         for axis in AXES:
             for number, run in enumerate(contraction.runs(name, axis)):
@@ -124,8 +117,8 @@ def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[st
     return arguments
 
 
-def _checked(problem: Problem, name: str, strides: Strides) -> IndexStrides:
-    """Strides that break what the kernel was compiled for would give a wrong answer."""
+def checked_strides(problem: Problem, name: str, strides: Strides) -> IndexStrides:
+    """Refuse strides that break what the kernel was compiled for, since they would give a wrong answer."""
     contraction, extents, tensor = problem.type.contraction, problem.index_extents, problem.type.tensors[name]
     assert contraction
     if not isinstance(strides, IndexStrides):

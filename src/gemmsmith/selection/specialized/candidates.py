@@ -70,6 +70,16 @@ _FOR_FUNCTIONS = (
     *_widths(192, _in_pairs_or_alone(128), ping_pong=True),
     *_widths(128, {ALONG_COLUMNS: (128,)}, ping_pong=True),
 )
+# A gathered operand is never multicast. A second work-group on the SM has a second producer to gather it.
+_FOR_GATHERING = (
+    *_widths(128, {ALONE: (96, 64)}, occupancy=2),
+    *_widths(64, {ALONE: (192, 128)}, occupancy=2),
+    *_widths(128, {ALONE: (64,)}, ping_pong=True),
+    *_widths(64, {ALONE: (256, 128)}, ping_pong=True),
+    *_widths(128, {ALONE: (192,)}),
+    *_widths(192, {ALONE: (64,)}),
+    *_widths(256, {ALONE: (128, 64)}),
+)
 _EVERY = (
     *_USUAL,
     *_widths(128, _in_pairs_or_alone(*range(256, 63, -16))),
@@ -101,23 +111,36 @@ def specialized_candidates(
     if not available and fixed.get("loop") != "copy_engine":
         return
     instruction = (available or target.instructions)[0]
-    forms = dict.fromkeys(_EVERY) if broad or fixes_shape(fixed) else _USUAL
-    for form in (*forms, *(_FOR_FUNCTIONS if problem_type.epilogue.function else ())):
+    is_open = broad or fixes_shape(fixed)
+    forms = (*(_EVERY if is_open else _USUAL), *(_FOR_FUNCTIONS if problem_type.epilogue.function else ()))
+    packings = _packings(problem_type, instruction.a_type.bits, is_open=is_open)
+    is_gathering = not all(is_packed for packing in packings for is_packed in packing.values())
+    for form in dict.fromkeys((*forms, *(_FOR_GATHERING if is_gathering else ()))):
         if problem_type.ragged_axis and form.cluster[2] > 1 and "cluster_k" not in fixed:
             continue  # Not persistent, so every work-group would walk through the groups for one tile.
         if form.skinny and max(fixed.get("tile_m", 0), fixed.get("tile_n", 0)) > 128:
             continue
         for swap in either(fixed, "swap", _swaps(problem_type, form)):
-            for packing in _packings(problem_type):
+            for packing in packings:
                 family = _variations(problem_type, fixed, _for_pairs(problem_type, form, swap), swap, instruction)
                 yield [fields | packing for fields in family] if packing else family
 
 
-def _packings(problem_type: ProblemType) -> list[Fields]:
-    """A contraction's operands that are no matrices are packed, but for one that may be gathered."""
+def _packings(problem_type: ProblemType, bits: int, *, is_open: bool) -> list[Fields]:
+    """A contraction's operands that are no matrices are packed, but for one that can be gathered.
+
+    Where a copy of that one would pay, `reorder` makes it faster. So it is packed too only if the choice `is_open`.
+    """
     others = [side for side in "ab" if not is_matrix(problem_type, side)]
-    gathered = ["", *(side for side in others if can_be_gathered(problem_type, side))]
-    return [{f"pack_{side}": side != each for side in others} for each in gathered]
+    gathered = [side for side in others if can_be_gathered(problem_type, side) and _suits(problem_type, side, bits)]
+    choices = ["", *gathered] if is_open or not gathered else gathered
+    return [{f"pack_{side}": side != each for side in others} for each in choices]
+
+
+def _suits(problem_type: ProblemType, side: str, bits: int) -> bool:
+    """Whether an instruction that multiplies `bits`-bit values takes the operand's type, and its order."""
+    tensor, factor = problem_type.tensors[side], problem_type.factor_types[side == "b"]
+    return tensor.dtype is stored_as(factor) and tensor.dtype.bits == bits and (tensor.fastest == "k" or bits == 16)
 
 
 def _for_pairs(problem_type: ProblemType, form: Form, swap: bool) -> Form:
@@ -141,10 +164,8 @@ def ring_fields(problem_type: ProblemType, bits: int) -> Fields:
         "buffer_store": not any(tensor.far for name, tensor in problem_type.tensors.items() if name not in "ab"),
     }
     for side in "ab":
-        tensor, factor = problem_type.tensors[side], problem_type.factor_types[side == "b"]
-        converts = tensor.dtype is not stored_as(factor) or tensor.dtype.bits != bits
-        unaligned = tensor.align < 16 or tensor.strided or tensor.backwards
-        if unaligned or converts or (tensor.fastest != "k" and bits != 16):
+        tensor = problem_type.tensors[side]
+        if tensor.align < 16 or tensor.strided or tensor.backwards or not _suits(problem_type, side, bits):
             shape |= {f"pack_{side}": True}
     return shape
 

@@ -18,13 +18,18 @@ def contraction_refusals(problem_type: ProblemType, solution: Solution, target: 
             is_of_another_loop=True,
         )
     if (solution.pack_a or solution.pack_b) and solution.loop == "cooperative":
-        yield Refusal("this loop reads a contraction where it lies; drop pack_a and pack_b", ["pack_a", "pack_b"])
+        yield Refusal("this loop packs no contraction; drop pack_a and pack_b, or use reorder", ["pack_a", "pack_b"])
     for name in _AGAINST_INTERLEAVING if problem_type.contraction.interleave > 1 else ():
         if getattr(solution, name):
             yield Refusal(
                 f"A and B are contiguous along different summed indices, which fixes how B is loaded; drop {name}",
                 [name],
             )
+    yield from type_refusals(problem_type)
+
+
+def type_refusals(problem_type: ProblemType) -> Refusals:
+    """Yield what keeps every solution from serving a contraction."""
     if problem_type.batching not in ("single", "strided"):
         yield Refusal(f"a contraction cannot have {problem_type.batching} batching; give it batch indices")
     if problem_type.is_encoded:
