@@ -20,9 +20,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gemmsmith.errors import Error
+from gemmsmith.integer_like import IntegerLike, unchanged_operand
 
 T = TypeVar("T")
 Formula = Callable[..., Any]  # It takes the numbers, and gives None if a guard fails.
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
+    "<<": operator.lshift, ">>": operator.rshift, "&": operator.and_, "|": operator.or_,
+}  # fmt: skip
 
 
 class _Step(NamedTuple):
@@ -63,29 +69,30 @@ class Trace:
 
     def formula(self, result: object) -> Formula:
         """Compile a function that builds `result`, which may hold sizes in its containers and dataclasses."""
-        builder, self.is_closed = _Builder(), True
-        returned, needed, lines = builder.expression(result), builder.names, []
+        self.is_closed = True
+        builder = _Builder()
+        returned = builder.expression(result)
+        needed, lines = builder.names, []
         for name, text, operands in reversed(self._steps):
             if not name or name in needed:
                 needed.update(operands)
                 lines.append(f"{name} = {text}" if name else f"if {text}: return None")
         head = f"def formula({', '.join(size.name for size in self.sizes)}):"
-        exec(
-            "\n ".join([head, *reversed(lines), f"return {returned}"]), builder.constants
-        )  # Only integers are spelled.
+        source = "\n ".join([head, *reversed(lines), f"return {returned}"])
+        exec(source, builder.constants)  # Only integers and our own names are spelled in it.
         formula: Formula = builder.constants["formula"]
         return formula
 
 
 def _rebuilt(kind: type, fields: dict[str, Any]) -> object:
-    """The guards stand for whatever its constructor checks."""
+    """Make a dataclass without its constructor. The guards stand for whatever that checks."""
     made: object = object.__new__(kind)
     made.__dict__.update(fields)
     return made
 
 
 class _Builder:
-    """It writes an expression for a structure. Parts that hold no size are shared, not rebuilt."""
+    """A writer of the expression for a structure. Parts that hold no size are shared, not rebuilt."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -135,24 +142,6 @@ def _operand(value: Any, trace: Trace) -> Any:
     return int(value) if isinstance(value, numbers.Integral) else NotImplemented
 
 
-def _binary(function: Callable[[Any, Any], Any], symbol: str, *, is_reflected: bool = False) -> Callable[..., Any]:
-    form, neutral = f"{{}} {symbol} {{}}", 1 if symbol in ("*", "//") else 0 if symbol in ("+", "-", "<<") else None
-
-    def apply(self: "Size", other: Any) -> Any:
-        own, theirs = _operand(self, self.trace), _operand(other, self.trace)
-        if theirs is NotImplemented or Size not in (type(own), type(theirs)):
-            theirs = other if theirs is NotImplemented else theirs
-            return function(theirs, int(self)) if is_reflected else function(int(self), theirs)
-        left, right = (theirs, own) if is_reflected else (own, theirs)
-        if type(right) is int and right == neutral:
-            return left
-        if type(left) is int and left == neutral and symbol in ("+", "*"):
-            return right
-        return self.trace.derive(form, function(_value(left), _value(right)), left, right)
-
-    return apply
-
-
 def _comparison(function: Callable[[Any, Any], bool], symbol: str) -> Callable[..., Any]:
     form = f"{{}} {symbol} {{}}"
 
@@ -181,7 +170,7 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *others: function(int(self), *others)
 
 
-class Size:
+class Size(IntegerLike):
     """An integer whose uses are noted. It is no subclass of `int`, which C code could read without asking."""
 
     __slots__ = ("is_pinned", "name", "trace", "value")
@@ -207,11 +196,19 @@ class Size:
     def bit_length(self) -> Any:
         return self._unary("{}.bit_length()", self.value.bit_length())
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
+    def _operate(self, symbol: str, left: Any, right: Any) -> Any:
+        function, operands = _FUNCTIONS[symbol], [_operand(each, self.trace) for each in (left, right)]
+        if any(each is NotImplemented for each in operands) or Size not in map(type, operands):
+            return function(*(int(each) if type(each) is Size else each for each in (left, right)))
+        if (same := unchanged_operand(symbol, *operands)) is not None:
+            return same
+        return self.trace.derive(f"{{}} {symbol} {{}}", function(*map(_value, operands)), *operands)
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return other // self, other % self
+    def __and__(self, other: Any) -> Any:
+        return self._operate("&", self, other)
+
+    def __or__(self, other: Any) -> Any:
+        return self._operate("|", self, other)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(int(self), dtype)
@@ -219,15 +216,7 @@ class Size:
     def __bool__(self) -> bool:
         return self != 0
 
-    __add__, __radd__ = _binary(operator.add, "+"), _binary(operator.add, "+", is_reflected=True)
-    __sub__, __rsub__ = _binary(operator.sub, "-"), _binary(operator.sub, "-", is_reflected=True)
-    __mul__, __rmul__ = _binary(operator.mul, "*"), _binary(operator.mul, "*", is_reflected=True)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv, "//"), _binary(operator.floordiv, "//", is_reflected=True)
-    __mod__, __rmod__ = _binary(operator.mod, "%"), _binary(operator.mod, "%", is_reflected=True)
-    __lshift__, __rlshift__ = _binary(operator.lshift, "<<"), _binary(operator.lshift, "<<", is_reflected=True)
-    __rshift__, __rrshift__ = _binary(operator.rshift, ">>"), _binary(operator.rshift, ">>", is_reflected=True)
-    __and__ = __rand__ = _binary(operator.and_, "&")
-    __or__ = __ror__ = _binary(operator.or_, "|")
+    __rand__, __ror__ = __and__, __or__
     __eq__ = _comparison(operator.eq, "==")
     __lt__, __le__ = _comparison(operator.lt, "<"), _comparison(operator.le, "<=")
     __gt__, __ge__ = _comparison(operator.gt, ">"), _comparison(operator.ge, ">=")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from gemmsmith.errors import Error, Unsupported
+from gemmsmith.integer_like import COMMUTATIVE, IntegerLike, unchanged_operand
 
 T = TypeVar("T")
 Bounds = tuple[float, float]
@@ -23,7 +24,7 @@ LIMIT = 2**62  # No term's magnitude is greater, or the arithmetic has overflowe
 _ANYTHING = (-LIMIT, LIMIT)
 
 
-class Term:
+class Term(IntegerLike):
     """An operation on terms and numbers. A comparison is a term too, and is 0 or 1."""
 
     __slots__ = ("high", "index", "is_real", "low", "may_overflow", "op", "operands", "terms")
@@ -58,20 +59,13 @@ class Term:
     def bit_length(self) -> Any:
         return self.terms.apply("bit_length", abs(self))
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return other // self, other % self
-
-    def __lshift__(self, other: Any) -> Any:
-        return self * (1 << other)
-
-    def __rlshift__(self, other: Any) -> Any:
-        return self.terms.apply("power_of_two", self) * other
-
-    def __rshift__(self, other: Any) -> Any:
-        return self // (1 << other)
+    def _operate(self, symbol: str, left: Any, right: Any) -> Any:
+        if symbol in ("<<", ">>"):
+            power = self.terms.apply("power_of_two", right) if type(right) is Term else 1 << right
+            return left * power if symbol == "<<" else left // power
+        if symbol in COMMUTATIVE and left is not self:  # Both orders then give the same term.
+            left, right = right, left
+        return self.terms.apply(symbol, left, right)
 
     def __eq__(self, other: object) -> Any:
         return self.terms.apply("==", self, other) if isinstance(other, Term | int | float) else NotImplemented
@@ -91,34 +85,9 @@ class Term:
     def __ge__(self, other: Any) -> Any:
         return (self < other) == 0
 
-    def __add__(self, other: Any) -> Any:
-        return self.terms.apply("+", self, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return self.terms.apply("-", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return self.terms.apply("-", other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return self.terms.apply("*", self, other)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return self.terms.apply("//", self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return self.terms.apply("//", other, self)
-
-    def __mod__(self, other: Any) -> Any:
-        return self.terms.apply("%", self, other)
-
-    def __rmod__(self, other: Any) -> Any:
-        return self.terms.apply("%", other, self)
-
     def __truediv__(self, other: Any) -> Any:
         return self.terms.apply("/", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
     __hash__ = None  # type: ignore[assignment]  # A cache would keep it beyond its path.
 
 
@@ -162,13 +131,11 @@ _BOUNDS: dict[str, Callable[..., Bounds]] = {
 
 def _unchanged(op: str, left: Any, right: Any) -> Any:
     """Give the operand that is the result, if one is."""
-    if (op in ("+", "-") and _is(right, 0)) or (op in ("*", "//") and _is(right, 1)):
-        return left
     if op in ("min", "max"):
         for lower, upper in ((left, right), (right, left)):
             if bounds_of(lower)[1] <= bounds_of(upper)[0]:
                 return lower if op == "min" else upper
-    return None
+    return unchanged_operand(op, left, right)
 
 
 class Terms:
