@@ -62,7 +62,8 @@ def matmul_list(a: Sequence[Any], b: Sequence[Any], **options: Unpack[Options]) 
     return results
 
 
-def _members(arguments: Arguments) -> Iterator[Member]:
+def separate_calls(arguments: Arguments) -> Iterator[Arguments]:
+    """Yield the arguments of `matmul` for each product of a list."""
     if arguments.keys() & {"epilogue", "epilogue_args"}:
         raise Unsupported("matmul_list takes no epilogue function; use activation, grouped_matmul, or a call for each")
     lists = {name: value for name, value in arguments.items() if name in ROLES and isinstance(value, list | tuple)}
@@ -72,8 +73,13 @@ def _members(arguments: Arguments) -> Iterator[Member]:
         if len(values) != len(lists["a"]) or any(value is None for value in values):
             raise InvalidInput(f"{name} must have an array for each of the {len(lists['a'])} products")
     for index in range(len(lists["a"])):
+        yield arguments | {name: values[index] for name, values in lists.items()}
+
+
+def _members(arguments: Arguments) -> Iterator[Member]:
+    for index, call in enumerate(separate_calls(arguments)):
         try:
-            member = ROUTINES.find({**arguments, **{name: values[index] for name, values in lists.items()}}, ("a", "b"))
+            member = ROUTINES.find(call, ("a", "b"))
             if any(len(member[0].lowered.spans[name].shape) != 2 for name in "ab"):
                 raise InvalidInput("a and b must be matrices; use matmul for batches and vectors")
         except Error as error:

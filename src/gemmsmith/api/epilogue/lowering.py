@@ -11,14 +11,14 @@ from gemmsmith.api.epilogue.arguments import Fused, argument_of
 from gemmsmith.api.epilogue.reading import Placement
 from gemmsmith.api.epilogue.tracing import Result
 from gemmsmith.api.options import ROLES, Arguments
-from gemmsmith.arithmetic import ceil_div, round_up
+from gemmsmith.api.quantization import scale_layout
+from gemmsmith.arithmetic import ceil_div
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem import DType, dtype_named
 from gemmsmith.problem.block_scales import SCALINGS
 from gemmsmith.problem.dtypes import DTYPES, F32, U8, natural_accumulator
 from gemmsmith.problem.operand_types import QUANTIZED
 from gemmsmith.problem.piece_schemes import SCHEMES
-from gemmsmith.problem.tensor import MAX_ALIGN
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,10 @@ def _reduced_type(stored: DType, arguments: Arguments) -> DType:
 
 
 def scales_span(result: Result, place: str) -> Span:
-    """They lie as `quantize` lays them out: f32 scales have the rows side by side, for a copy engine."""
+    """Give the span of a quantised result's scales, which lie as `quantize` lays them out."""
     dtype, depth, _ = SCALINGS[QUANTIZED[result.format].scaling]
-    span = Span.dense(dtype, (*result.shape[:-1], ceil_div(result.shape[-1], depth)), place)
-    if dtype is not F32:
-        return span
-    rows = Span.dense(dtype, result.shape[:-1], place)
-    return replace(span, strides=(*rows.strides, round_up(max(rows.size, 1) * dtype.bytes, MAX_ALIGN)))
+    shape = (*result.shape[:-1], ceil_div(result.shape[-1], depth))
+    return scale_layout.span_of_view(shape, place) if dtype is F32 else Span.dense(dtype, shape, place)
 
 
 def _checked(label: str, span: Span, wanted: Span) -> Span:

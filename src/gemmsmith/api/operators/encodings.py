@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 import gemmsmith
 from gemmsmith.api.arrays.libraries import element_type
 from gemmsmith.api.arrays.spans import HOST, Span
-from gemmsmith.api.operands import Quantized, Sparse, check_depth, quantized_type
+from gemmsmith.api.operands import Quantized, Sparse, quantized_type
+from gemmsmith.api.operands.checks import check_depth, normal_axis
 from gemmsmith.api.operators.layouts import Layout
 from gemmsmith.api.quantization.on_device import result_spans
 from gemmsmith.api.quantization.weights import is_weight_format
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.block_scales import SCALINGS
 from gemmsmith.problem.encoding import METADATA_DEPTH
 
@@ -31,16 +31,10 @@ def unchecked_quantized(format: str, **arrays: Layout) -> Quantized:
     return Quantized._unchecked({**dict.fromkeys(Quantized._fields), **arrays, "format": format, "order": ""}, -1)
 
 
-def _k_axis(x: Layout, axis: int) -> int:
-    if x.ndim < 2 or axis not in (-1, -2, x.ndim - 1, x.ndim - 2):
-        raise InvalidInput(f"axis={axis!r:.40} must be one of the last two of a matrix, which K runs along")
-    return int(axis) % x.ndim - x.ndim
-
-
 def _quantized(x: Layout, format: str, *, axis: Any = -1) -> Any:
     if isinstance(axis, tuple | list):
         return tuple(_quantized(x, format, axis=each) for each in axis)
-    operand_type, axis = quantized_type(format), _k_axis(x, axis)
+    operand_type, axis = quantized_type(format), normal_axis("x", x.shape, axis)
     if is_weight_format(operand_type):
         arrays = _weight_arrays(x.swapaxes(axis, -1), format)
     else:
@@ -66,7 +60,7 @@ def _array_types(format: str, dtype: torch.dtype) -> dict[str, torch.dtype]:
 
 
 def _compressed(x: Layout, *, axis: int = -1, metadata_layout: int = 1) -> Sparse:
-    axis = _k_axis(x, axis)
+    axis = normal_axis("x", x.shape, axis)
     *batch, rows, k = x.swapaxes(axis, -1).shape
     check_depth(k, METADATA_DEPTH, "a sparse operand")
     stored = (k // METADATA_DEPTH, rows) if metadata_layout else (rows, k // METADATA_DEPTH)

@@ -7,7 +7,7 @@ next value.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,15 +23,16 @@ from gemmsmith.api.epilogue.arguments import argument_of
 from gemmsmith.api.epilogue.arguments import flattened as fused_arguments
 from gemmsmith.api.epilogue.lowering import scales_span
 from gemmsmith.api.epilogue.tracing import Result
+from gemmsmith.api.lists import separate_calls
 from gemmsmith.api.lowering import Lowered, lower
 from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.api.operators.encodings import unchecked_quantized
 from gemmsmith.api.operators.layouts import Layout, torch_type
 from gemmsmith.api.operators.trees import Tree, flattened, rebuilt
-from gemmsmith.api.options import ROLES, SCALES, Arguments, given
+from gemmsmith.api.options import SCALES, Arguments, given
 from gemmsmith.api.quantization.shuffling import Shuffled
-from gemmsmith.errors import Error, InvalidInput
+from gemmsmith.errors import Error
 
 _OPERANDS = {"grouped_matmul": ("a", "b", "offsets"), "einsum": ("subscripts", "a", "b"), "plan": ("plan", "a", "b")}
 _STEPS = (1, 1024)
@@ -127,7 +128,8 @@ def _concrete(call: Tree, leaves: Mapping[str, list[Any]], values: Mapping[str, 
     arguments = dict(zip(_OPERANDS.get(function, ("a", "b")), positional, strict=True)) | options
     if function == "plan":
         arguments = arguments.pop("plan")._completed(arguments)
-    found = [_lowered(each) for each in (_members(arguments) if function == "matmul_list" else [arguments])]
+    calls = separate_calls(given(arguments, ("a", "b"))) if function == "matmul_list" else [arguments]
+    found = [_lowered(each) for each in calls]
     results = [result for result, _ in found]
     made: dict[str, list[Any]] = {"tensor": [], "number": []}
     tree = flattened(results if function == "matmul_list" else results[0], made, known=layouts["written"])
@@ -138,14 +140,6 @@ def _concrete(call: Tree, leaves: Mapping[str, list[Any]], values: Mapping[str, 
         for count, each in zip(counts, problems, strict=True)
     ]
     return Outcome(tree, made["tensor"], products)
-
-
-def _members(arguments: Arguments) -> Iterator[Arguments]:
-    lists = {name: value for name, value in arguments.items() if name in ROLES and isinstance(value, list | tuple)}
-    if "a" not in lists or any(len(values) != len(lists["a"]) for values in lists.values()):
-        raise InvalidInput("a must be a list of matrices, and every other list must be as long")
-    for index in range(len(lists["a"])):
-        yield arguments | {name: values[index] for name, values in lists.items()}
 
 
 def _lowered(arguments: Arguments) -> tuple[Any, Lowered]:

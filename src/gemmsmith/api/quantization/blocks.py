@@ -22,21 +22,20 @@ from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.dispatch.devices import device_for
 from gemmsmith.api.epilogue.arrays import Traced
 from gemmsmith.api.epilogue.quantizing import quantizing
-from gemmsmith.api.operands import Quantized, check_depth, k_axis, quantized_type
+from gemmsmith.api.operands import Quantized, quantized_type
+from gemmsmith.api.operands.checks import check_depth, k_axis
 from gemmsmith.api.operators import as_operator, is_watched
-from gemmsmith.api.quantization import weights
+from gemmsmith.api.quantization import scale_layout, weights
 from gemmsmith.api.quantization.elements import decoded_elements, encoded_elements
 from gemmsmith.api.quantization.on_device import quantized_by_kernel, takes_one_pass
 from gemmsmith.arithmetic import ceil_div, round_up
 from gemmsmith.errors import DeviceError, InvalidInput
 from gemmsmith.problem import DType
 from gemmsmith.problem.block_scales import SCALINGS
-from gemmsmith.problem.dtypes import E8M0, F32
-from gemmsmith.problem.tensor import MAX_ALIGN
+from gemmsmith.problem.dtypes import E8M0
 from gemmsmith.runtime.tuned import has_assembler
 
 _NAN_SCALE = 255
-_LEAST_NORMAL = 2.0 ** (1 - F32.exponent_bias)
 
 
 @overload
@@ -152,13 +151,10 @@ def dequantize(x: Quantized) -> Any:
 
 def _empty_scales(x: Any, scaling: str, xp: Any) -> Any:
     (*batch, m, k), (dtype, depth, rows) = x.shape, SCALINGS[scaling]
+    shape = (*batch, ceil_div(m, rows), ceil_div(k, depth))
     if scaling != "1x128":
-        return xp.empty((*batch, ceil_div(m, rows), ceil_div(k, depth)), dtype=type_in(xp, dtype), device=x.device)
-    # A copy engine fetches one block's scales for a tile of rows as one aligned run. The rows of all batches
-    # follow each other, so that a batch times one matrix can still run as one tall product.
-    count, blocks = math.prod(batch) * m, ceil_div(k, depth)
-    padded = xp.zeros((blocks, round_up(count, MAX_ALIGN // dtype.bytes)), dtype=xp.float32, device=x.device)
-    return padded[:, :count].T.reshape(*batch, m, blocks)
+        return xp.empty(shape, dtype=type_in(xp, dtype), device=x.device)
+    return scale_layout.view_of(xp.zeros(scale_layout.stored_shape(shape), dtype=xp.float32, device=x.device), shape)
 
 
 def _in_blocks(piece: tuple[slice, ...], scaling: str) -> tuple[slice, ...]:
@@ -188,7 +184,7 @@ def _scaled_down(x: Any, dtype: DType, scaling: str, xp: Any) -> tuple[Any, Any]
         codes = xp.where(peaks == 0, 0, xp.clip(exponents + E8M0.exponent_bias, 0, None))
         scales = converted(xp.where(is_finite, codes, _NAN_SCALE), xp.uint8).view(type_in(xp, E8M0))
     else:  # PyTorch divides by a Python number through its reciprocal, which rounds differently.
-        ratios = xp.clip(peaks / xp.full_like(peaks, dtype.largest), _LEAST_NORMAL, None)
+        ratios = xp.clip(peaks / xp.full_like(peaks, dtype.largest), weights.LEAST_NORMAL, None)
         scales = xp.where(is_finite, xp.where(peaks == 0, 1, ratios), math.nan)
     values = xp.where(is_finite[..., None, :, None], blocks / converted(scales, xp.float32)[..., None, :, None], 0)
     return _matrix(values, x.shape), scales

@@ -11,6 +11,7 @@ import numpy as np
 from gemmsmith.api.arrays.libraries import LOW_BITS, Library
 from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.dispatch.families import PATHS_PER_FAMILY
+from gemmsmith.api.quantization import scale_layout
 from gemmsmith.arithmetic import alignment, ceil_div, round_up
 from gemmsmith.formulas import Formulas, Trace
 from gemmsmith.kernels import Launches
@@ -46,7 +47,7 @@ class _Result:
             return array
         if len(self.allocated.shape) == len(self.span.shape):
             return array[..., : self.span.shape[-2]].swapaxes(-1, -2)
-        return array[:, : math.prod(self.span.shape[:-1])].T.reshape(self.span.shape)
+        return scale_layout.view_of(array, self.span.shape)
 
 
 def _scaling(x: Span, operand_type: OperandType) -> Scaling | None:
@@ -71,10 +72,9 @@ def _results(x: Span, operand_type: OperandType, axis: int) -> dict[str, _Result
         return results
     shape = (*batch, ceil_div(rows, scaling.rows), ceil_div(depth, scaling.depth))
     allocated = scales = Span.dense(scaling.dtype, shape, x.place)
-    if operand_type.scaling == "1x128":  # As `blocks` lays them out.
-        count = round_up(math.prod(batch) * rows, MAX_ALIGN // scaling.dtype.bytes)
-        allocated = Span.dense(scaling.dtype, (shape[-1], count), x.place)
-        scales = replace(scales, strides=(*Span.dense(scaling.dtype, (*batch, rows), "").strides, allocated.strides[0]))
+    if operand_type.scaling == "1x128":
+        allocated = Span.dense(F32, scale_layout.stored_shape(shape), x.place)
+        scales = scale_layout.span_of_view(shape, x.place)
     elif dtype.kind == "int":
         allocated, scales = _along_rows(scaling.dtype, shape, x.place)
     results["scales"] = _Result(allocated, scales, axes)

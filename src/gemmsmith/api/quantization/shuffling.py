@@ -5,7 +5,9 @@ from typing import Any
 
 from gemmsmith.api.arrays.math import readable
 from gemmsmith.api.encoded import K_AXIS
-from gemmsmith.api.operands import Quantized, _Operand, check_dense, quantized_type
+from gemmsmith.api.operands import Quantized, quantized_type
+from gemmsmith.api.operands.checks import check_dense
+from gemmsmith.api.operands.operand import Operand
 from gemmsmith.problem import shuffles
 from gemmsmith.problem.dtypes import U8, natural_accumulator
 from gemmsmith.problem.shuffles import SHUFFLED, Shuffle
@@ -14,7 +16,7 @@ from gemmsmith.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Shuffled(_Operand):
+class Shuffled(Operand):
     """Plain (..., N, K) weights as `prepack` leaves them. `data` has their shape and type, but not their order."""
 
     _arrays = ("data",)

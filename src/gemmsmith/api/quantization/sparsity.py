@@ -4,7 +4,9 @@ import numbers
 from typing import Any
 
 from gemmsmith.api.arrays.math import converted, first_position, index_text, pieces, readable, readable_pair
-from gemmsmith.api.operands import Sparse, check_depth, check_sparse_type, k_axis
+from gemmsmith.api.operands import Sparse
+from gemmsmith.api.operands.checks import check_depth, k_axis
+from gemmsmith.api.operands.sparse import check_sparse_type
 from gemmsmith.api.operators import as_operator, is_watched
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.encoding import GROUP, METADATA_DEPTH, grouped, joined, metadata_of, spread

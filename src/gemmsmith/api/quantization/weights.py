@@ -25,7 +25,7 @@ from gemmsmith.problem.operand_types import OperandType
 from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.problem.weights import HAS_ZERO_POINTS
 
-_LEAST_NORMAL = 2.0 ** (1 - F32.exponent_bias)
+LEAST_NORMAL = 2.0 ** (1 - F32.exponent_bias)
 
 
 def is_weight_format(operand_type: OperandType) -> bool:
@@ -83,7 +83,7 @@ def _global_scale(x: Any, xp: Any) -> Any:
     for piece in pieces(x.shape):
         magnitudes = xp.nan_to_num(abs(converted(x[piece], xp.float32)), nan=0.0, posinf=0.0)
         peaks[piece[:-1]] = xp.maximum(peaks[piece[:-1]], xp.amax(magnitudes, (-2, -1))[..., None, None])
-    return xp.where(peaks == 0, 1, xp.clip(_over(peaks, E2M1.largest * E4M3.largest, xp), _LEAST_NORMAL, None))
+    return xp.where(peaks == 0, 1, xp.clip(_over(peaks, E2M1.largest * E4M3.largest, xp), LEAST_NORMAL, None))
 
 
 def _rounded(groups: Any, dtype: DType, scale_type: DType, xp: Any) -> tuple[Any, Any, Any]:
@@ -95,7 +95,7 @@ def _rounded(groups: Any, dtype: DType, scale_type: DType, xp: Any) -> tuple[Any
         steps = _over(high, dtype.largest, xp) - _over(low, dtype.largest, xp)
     else:
         steps = _over(xp.maximum(high, -low), dtype.largest, xp)
-    steps = xp.where(low == high, 1, xp.clip(steps, max(scale_type.smallest, _LEAST_NORMAL), scale_type.largest))
+    steps = xp.where(low == high, 1, xp.clip(steps, max(scale_type.smallest, LEAST_NORMAL), scale_type.largest))
     scales = converted(xp.where(is_finite, steps, math.nan), type_in(xp, scale_type))
     steps = xp.where(is_finite, converted(scales, xp.float32), 1)
     elements, points = groups / steps[..., None], xp.clip(xp.round(-low / steps), 0, dtype.largest)
