@@ -16,18 +16,19 @@ import gemmsmith
 from gemmsmith.errors import Unsupported
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from api.einsum.draws import SPLITS, numpy_call, window_call
+from api.einsum.draws import SPLITS, convolution_call, numpy_call, window_call
 
 TARGETS = ("gfx942", "sm_90a", "gfx950", "gfx1100", "sm_80", "gfx1201", "gfx90a", "gfx908")
 DTYPES = (np.float16, np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.int8, np.complex64)
-REORDERINGS = ({}, {}, {"reorder": "a"}, {"reorder": "b"}, {"reorder": "ab"}, {"reorder": "ab"})
+REORDERINGS = ({}, {"reorder": "a"}, {"reorder": "b"}, {"reorder": "ab"}, {"reorder": "ab"})
 
 
 def outcome(seed, device):
     chance = random.Random(seed)
     dtype, solution = chance.choice(DTYPES), chance.choice([{}, chance.choice(SPLITS)])
-    solution = solution | chance.choice(REORDERINGS)
-    call = chance.choice([numpy_call, numpy_call, window_call])(seed, dtype)
+    draw = chance.choice([numpy_call, numpy_call, window_call, convolution_call])
+    call = draw(seed, dtype)
+    solution = solution | chance.choice(REORDERINGS if draw is convolution_call else [{}])
     where = {"device": device} | ({"target": TARGETS[seed % len(TARGETS)]} if device == "emulator" else {})
     about = (
         f"seed {seed}: {call.subscripts!r} on {call.a.shape} and {call.b.shape}, {dtype.__name__}, {where}, {solution}"

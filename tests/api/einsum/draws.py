@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,31 +85,68 @@ def window_call(seed, dtype=np.float16):
     """With sums for subscripts. NumPy is given each operand written out in full, with an axis for each index."""
     chance = random.Random(seed)
     letters = chance.sample("abchrsw", chance.randint(2, 5))
-    sizes, terms, operands, written_out = _sizes(chance, letters, SIZES), [], [], []
+    sizes, operands = _sizes(chance, letters, SIZES), []
     for side in "ab":
         axes = [_axis(chance, letters, sizes, is_sum=chance.random() < 0.4) for _ in range(chance.randint(0, 2))]
         axes.insert(chance.randint(0, len(axes)), _axis(chance, letters, sizes, is_sum=side == "a"))
-        operands.append(array(chance, [length for _, _, _, length in axes], dtype))
-        terms.append("".join(text for text, _, _, _ in axes))
-        own = sorted({letter for _, steps, _, _ in axes for letter in steps})
-        grid = dict(zip(own, np.indices([sizes[letter] for letter in own]), strict=True))
-        places = [start + sum(step * grid[i] for i, step in steps.items()) for _, steps, start, _ in axes]
-        bordered = np.pad(wide(operands[-1]), 1)
-        picks = [np.clip(place, -1, axis[3]) + 1 for place, axis in zip(places, axes, strict=True)]
-        written_out.append(("".join(own), bordered[tuple(picks)]))
-    (first, x), (second, y) = written_out
-    used = sorted({*first, *second})
+        operands.append(_operand(chance, axes, sizes, dtype))
+    used = sorted({*operands[0].indices, *operands[1].indices})
     result = "".join(chance.sample(used, chance.randint(len(used) // 2, len(used))))
-    total = np.asarray(np.einsum(f"{first},{second}->{result}", x, y))
-    options = {"sizes": {letter: sizes[letter] for letter in used}}
-    return _with_epilogue(chance, f"{terms[0]},{terms[1]}->{result}", *operands, options, total)
+    return _windowed(chance, *operands, result, {letter: sizes[letter] for letter in used})
+
+
+def convolution_call(seed, dtype=np.float16):
+    """With up to two windows, perhaps groups, and any order of the axes and of the operands."""
+    chance = random.Random(seed)
+    windows = ["hr", "ws"][: chance.choice([0, 1, 2, 2])]
+    plain = {
+        "c": "ab",
+        "k": "bd",
+        **dict(chance.sample([("e", "ab"), ("g", "abd"), ("n", "ad")], chance.randint(1, 2))),
+    }
+    holders = plain | {position: "d" for position, _ in windows} | {tap: "b" for _, tap in windows}
+    sizes = _sizes(chance, list(holders), SIZES)
+    operands = []
+    for side in "ab":
+        axes = [_axis(chance, [letter], sizes, is_sum=False) for letter in holders if side in holders[letter]]
+        axes += [_sum(chance, letters, sizes) for letters in windows if side == "a"]
+        operands.append(_operand(chance, chance.sample(axes, len(axes)), sizes, dtype))
+    kept = [letter for letter in holders if "d" in holders[letter]]
+    return _windowed(chance, *chance.sample(operands, 2), "".join(chance.sample(kept, len(kept))), sizes)
+
+
+class _Operand(NamedTuple):
+    term: str
+    values: np.ndarray
+    indices: str
+    written_out: np.ndarray  # With an axis for each of those.
+
+
+def _operand(chance, axes, sizes, dtype):
+    values = array(chance, [length for _, _, _, length in axes], dtype)
+    own = sorted({letter for _, steps, _, _ in axes for letter in steps})
+    grid = dict(zip(own, np.indices([sizes[letter] for letter in own]), strict=True))
+    places = [start + sum(step * grid[i] for i, step in steps.items()) for _, steps, start, _ in axes]
+    picks = [np.clip(place, -1, axis[3]) + 1 for place, axis in zip(places, axes, strict=True)]
+    return _Operand(
+        "".join(text for text, _, _, _ in axes), values, "".join(own), np.pad(wide(values), 1)[tuple(picks)]
+    )
+
+
+def _windowed(chance, a, b, result, sizes):
+    total = np.asarray(np.einsum(f"{a.indices},{b.indices}->{result}", a.written_out, b.written_out))
+    return _with_epilogue(chance, f"{a.term},{b.term}->{result}", a.values, b.values, {"sizes": sizes}, total)
 
 
 def _axis(chance, letters, sizes, *, is_sum):
     if not is_sum:
         letter = chance.choice(letters)
         return letter, {letter: 1}, 0, sizes[letter]
-    steps = {letter: chance.choice([1, 1, 2, 3, -1, -2]) for letter in chance.sample(letters, chance.randint(1, 2))}
+    return _sum(chance, chance.sample(letters, chance.randint(1, 2)), sizes)
+
+
+def _sum(chance, letters, sizes):
+    steps = {letter: chance.choice([1, 1, 2, 3, -1, -2]) for letter in letters}
     low, high = (sum(end(0, step * (sizes[i] - 1)) for i, step in steps.items()) for end in (min, max))
     start = -low - chance.choice([0, 1, 2])
     length = max(0, start + high + 1 - chance.choice([-1, 0, 1, 2]))
