@@ -116,6 +116,17 @@ def gated(acc):
     return gate * up
 
 
+@pytest.mark.parametrize(("target", "format"), [("gfx942", None), ("gfx950", "mxfp4")])
+def test_a_gate_reads_both_halves_of_shuffled_weights_where_they_lie(target, format, monkeypatch):
+    x = mx(1, 5, 256) if format else integers(1, 5, 256, dtype=np.float16)
+    weights = mx(2, 192, 256) if format else integers(2, 192, 256, dtype=np.float16)
+    packed = gemmsmith.prepack(weights, target)
+    monkeypatch.setattr(type(packed), "_in_plain_order", None)  # So no copy can be made.
+    result = gemmsmith.matmul(x, packed.T, epilogue=gated, out_dtype="f32", **on(target, tile_n=128))
+    x, weights = (gemmsmith.dequantize(each) if format else each.astype(np.float32) for each in (x, weights))
+    assert_array_equal(result, gated(x @ weights.T))
+
+
 def with_sums_of_b(x, w, **where):
     sums = np.zeros(32, np.float32)
     gemmsmith.matmul(x, w.T, bias_gradient_out=sums, bias_gradient_of="b", **where)
@@ -125,7 +136,6 @@ def with_sums_of_b(x, w, **where):
 @pytest.mark.parametrize(
     ("format", "call"),
     [
-        (None, lambda x, w, **where: gemmsmith.matmul(x, w.T, epilogue=gated, out_dtype="f32", **where)),
         ("mxfp4", lambda x, w, **where: gemmsmith.plan(x, w.T, epilogue=gated, out_dtype="f32", **where)(x, w.T)),
         (None, lambda x, w, **where: gemmsmith.einsum("mk,nk->nm", x, w, **where)),
         (None, lambda x, w, **where: gemmsmith.grouped_matmul(x, w.T, [100, 256], **where)),

@@ -9,11 +9,7 @@ from typing import Any, ClassVar, Self
 
 from gemmsmith.api.operators import is_watched
 from gemmsmith.api.options import Arguments
-from gemmsmith.errors import Error, InvalidInput
-from gemmsmith.problem import dtype_named
-from gemmsmith.problem.epilogue.columns import gathers
-from gemmsmith.problem.shuffles import SHUFFLED
-from gemmsmith.problem.weights import HALF_TYPES
+from gemmsmith.errors import InvalidInput
 
 K_AXIS = {"a": -1, "b": -2}
 
@@ -90,41 +86,6 @@ class Encoded:
 
 def turned_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return *shape[:-2], shape[-1], shape[-2]
-
-
-def _takes_order(order: str, side: str, arguments: Arguments) -> bool:
-    """Say whether any kernel for this call reads that operand in the order that `prepack` gave it."""
-    if order != SHUFFLED:  # Only decoding to 16 bits reads the other orders, and it multiplies no sparse operand.
-        other = arguments["b" if side == "a" else "a"]
-        is_sparse = isinstance(other, Encoded) and "metadata" in other._arrays
-        return not is_sparse and _names_16_bits(arguments.get("precision"))
-    fused = arguments.get("epilogue")
-    gathers_columns = side == "b" and fused is not None and gathers(fused.trace.function.pairs)
-    has_one_for_each_group = side == "b" and arguments["b"].ndim == 3
-    is_cut_into_groups = arguments.get("offsets") is not None and not has_one_for_each_group
-    sums_an_operand = arguments.get("bias_gradient_of") in ("a", "b")
-    return not (gathers_columns or is_cut_into_groups or sums_an_operand or "subscripts" in arguments)
-
-
-def _names_16_bits(precision: Any) -> bool:
-    """Say whether the product is in 16 bits. The default counts, and so does a name that lowering will refuse."""
-    if precision is None:
-        return True
-    try:
-        names = precision if isinstance(precision, list | tuple) else [precision]
-        return all(dtype_named(name) in HALF_TYPES for name in names)
-    except Error:
-        return True
-
-
-def with_readable_orders(arguments: Arguments) -> Arguments:
-    """Replace a prepacked operand that this call could not read by a plain copy, so that `prepack` fails no call."""
-    for side in "ab":
-        operand = arguments[side]
-        order = getattr(operand, "order", "") if isinstance(operand, Encoded) else ""
-        if order and not _takes_order(order, side, arguments):
-            arguments = {**arguments, side: operand._in_plain_order()}
-    return arguments
 
 
 def parts_of(a: Any, b: Any) -> Arguments:

@@ -66,6 +66,12 @@ class Problem:
                 f"columns that lie {distance} apart cannot be paired under scales that are interleaved, or that cover "
                 f"blocks of {scales.rows} columns; quantize each half of b by itself, or use scales for each column"
             )
+        for shuffle in filter(None, map(self.type.shuffle, ("b", "b_scales"))):
+            if not shuffle.holds_pairs(function.pairs, self.n):
+                raise Unsupported(
+                    f"columns that lie {distance} apart cannot be paired in a b that is shuffled in groups of "
+                    f"{shuffle.rows}; use the plain order"
+                )
 
     @property
     def places(self) -> int:

@@ -266,6 +266,8 @@ def _check_shuffles(problem_type: ProblemType) -> None:
             )
         if problem_type.ragged_axis and problem_type.ragged_axis in tensor.axes:
             raise Unsupported(f"a group may start inside a shuffled block of {name}; use the plain order")
+        if side == "b" and (function := problem_type.epilogue.function) and function.has_halves_apart:
+            raise Unsupported(f"{name} is shuffled, so its halves cannot be two arrays; use the plain order")
 
 
 def _check_encoding(problem_type: ProblemType) -> None:

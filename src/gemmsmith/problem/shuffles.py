@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.arithmetic import round_up
 from gemmsmith.problem.dtypes import DType
+from gemmsmith.problem.epilogue.columns import HALVES, gathers
 
 SHUFFLED = "shuffled"  # The name of this order.
 _VECTOR_BYTES, _PADDED_BYTES = 16, 64
@@ -47,6 +48,10 @@ class Shuffle:
 
     def padded(self, axis: str, size: int) -> int:
         return round_up(size, self.padding if axis == "k" else self.rows)
+
+    def holds_pairs(self, pairs: int, n: int) -> bool:
+        """Say whether a kernel can read n rows that an epilogue pairs in this way. It gathers only whole groups."""
+        return not gathers(pairs) or (n // 2 if pairs == HALVES else pairs) % self.rows == 0
 
     def position(self, row: Any, k: Any) -> Any:
         """Return the units from the start of the row's group to this element, for ints, arrays or IR values."""

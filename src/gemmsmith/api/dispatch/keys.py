@@ -15,12 +15,13 @@ from gemmsmith.api.arithmetic import is_whole, traced
 from gemmsmith.api.arrays.registry import READERS, find_library, is_traced_by_jax
 from gemmsmith.api.dispatch.families import Families
 from gemmsmith.api.dispatch.routine import Routine
-from gemmsmith.api.encoded import Encoded, parts_of, with_readable_orders
+from gemmsmith.api.encoded import Encoded, parts_of
 from gemmsmith.api.epilogue.arguments import flattened
 from gemmsmith.api.epilogue.routine import routine_type
 from gemmsmith.api.epilogue.shortcut import fused_shortcut
 from gemmsmith.api.lowering import with_arrays
 from gemmsmith.api.options import NUMBERS, ROLES, SCALES, Arguments, Shortcut, given
+from gemmsmith.api.prepacked import with_readable_orders
 from gemmsmith.errors import Error, Unsupported
 from gemmsmith.forking import fork_safe_lock
 from gemmsmith.memo import Memo

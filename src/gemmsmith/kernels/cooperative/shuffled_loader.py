@@ -8,6 +8,7 @@ from gemmsmith import ir
 from gemmsmith.ir import Operand, Pointer, Value
 from gemmsmith.kernels.cooperative.loader import Loader, Stream
 from gemmsmith.kernels.cooperative.scale_loader import ScaleLoader
+from gemmsmith.kernels.operands.pairs import GatheredView
 from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.targets.layout import Vectors
@@ -18,7 +19,9 @@ class ShuffledLoader(Loader):
         super().__init__(g, side)
         shuffle = g.kernel_type.shuffle(side)
         assert shuffle
-        self.shuffle, self.is_exact, self.can_straddle = shuffle, True, False
+        self.shuffle = shuffle
+        self.is_exact, self.can_straddle = True, False
+        self.is_gathered = g.gathers_pairs and self.plan.side == "b"
 
     def _width(self) -> int:
         return self.g.copy_width(self.side)
@@ -34,6 +37,11 @@ class ShuffledLoader(Loader):
         within = ir.widen(k // shuffle.depth) * (shuffle.rows * shuffle.depth)
         within = within + ir.widen(shuffle.position(row, k % shuffle.depth))
         return start + self._offset(item, row // shuffle.rows, within, wide=True)
+
+    def _stored_row(self, item: WorkItem, row: Operand) -> Operand:
+        """Return the row that is loaded for this one, which is another if B's paired columns are gathered."""
+        view = item.product.view(self.side)
+        return view.column(row) if isinstance(view, GatheredView) else row
 
     def _place(self, start: dict[str, int], skipped: int) -> tuple[Operand, Operand, int]:
         """Return a vector's group, and its position as a part for this thread and a part for all."""
@@ -52,9 +60,10 @@ class ShuffledLoader(Loader):
 
         def offset(start: dict[str, int], skipped: int) -> Pointer:
             group, own, common = self._place(start, skipped)
-            return Pointer(
-                self._offset(item, ir.minimum(group, last_group), own, wide=self.wide), immediate=common * size
-            )
+            group = ir.minimum(group, last_group)
+            if self.is_gathered:  # The corner is then 0, and each group lies whole in one of the tile's halves.
+                group = self._stored_row(item, group * shuffle.rows) // shuffle.rows
+            return Pointer(self._offset(item, group, own, wide=self.wide), immediate=common * size)
 
         def address(depth: Value) -> Value:
             return self._address(item, corner, self._stored(depth))
@@ -72,9 +81,8 @@ class ShuffledLoader(Loader):
         vectors, loaded = self.g.load_layout(self.side).vectors(self.tensor.axes, width), []
         for start in vectors.starts:
             row, k = (place.corner[axis] + place.origin[axis] + start[axis] for axis in (self.axis, "k"))
-            vector = ir.load(
-                Pointer(self._address(item, row, k), mask=place.holds(start)), width * unit, cache=self.cache
-            )
+            address = self._address(item, self._stored_row(item, row), k)
+            vector = ir.load(Pointer(address, mask=place.holds(start)), width * unit, cache=self.cache)
             inside = ir.minimum(ir.as_value(place.limit["k"]) - place.origin["k"] - start["k"], width) * unit
             loaded.append(_first_bytes(vector, inside) if width > 1 else vector)
         return loaded, vectors

@@ -36,12 +36,21 @@ class GatheredView(View):
         """The places from this position of the tile to the product's edge. It is negative past the edge."""
         return self.places - self.first - ir.as_value(position) % self.half
 
+    def column(self, position: Operand) -> Value:
+        """Give the tensor's column at this position of the tile. Its halves must be one array."""
+        position = ir.as_value(position)
+        column: Value = self.columns.at(self._place(position), ir.select(position < self.half, 0, 1), self.places)
+        return column
+
+    def _place(self, position: Value) -> Value:
+        place = self.first + position % self.half
+        return ir.select(place < self.places, place, 0)
+
     def offset(self, axis: str, position: Operand, *, wide: bool = True) -> Value:
         if axis != "n":
             return super().offset(axis, position, wide=wide)
         position = ir.as_value(position)
-        place = self.first + position % self.half
-        column = self.columns.at(ir.select(place < self.places, place, 0), 0, 0)
+        column = self.columns.at(self._place(position), 0, 0)
         to_partner = self.to_partner if wide else ir.extract(self.to_partner, 0)
         return super().offset(axis, column, wide=wide) + ir.select(position < self.half, 0, to_partner)
 

@@ -2,7 +2,7 @@
 
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.operands.units import density
-from gemmsmith.solution.refusals import Refusal, Refusals
+from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.solution.tiling import Tiling
 
 
@@ -18,7 +18,7 @@ def shuffle_refusals(g: Tiling) -> Refusals:
         if solution.of("pack", side):
             yield Refusal(f"{name} is shuffled, and is read as it lies; drop pack_{side}", [f"pack_{side}"])
         if side == "b" and g.gathers_pairs:
-            yield Refusal(f"{name} is shuffled, so its paired columns cannot be gathered; use the plain order")
+            yield from not_a_multiple("tile_n", solution.tile_n, 2 * shuffle.rows, f"a group of {name} for each half")
         blocks = {AXIS_OF[side]: shuffle.rows, "k": int(shuffle.depth / density(problem_type, name))}
         for axis, block in blocks.items():
             if solution.tile(axis) % block and block % solution.tile(axis):
