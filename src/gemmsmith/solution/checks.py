@@ -166,16 +166,21 @@ def _split_refusals(g: Tiling) -> Refusals:
         yield Refusal(f"stream_k={solution.stream_k} divides K by itself; use split_k=1", ["stream_k", "split_k"])
     if solution.stream_k and problem_type.batching in ("ragged_m", "ragged_k", "list"):
         yield Refusal(
-            "Stream-K needs tiles of one depth, counted on the host, which groups do not have; use split_k", ["split_k"]
+            "Stream-K needs tiles of one depth, counted on the host, which groups do not have; use split_k",
+            ["stream_k", "split_k"],
         )
     if solution.stream_k and problem_type.batch_invariant:
         yield Refusal(
-            "Stream-K divides K in a way that depends on M, so it cannot be batch-invariant; use split_k", ["split_k"]
+            "Stream-K divides K in a way that depends on M, so it cannot be batch-invariant; use split_k",
+            ["stream_k", "split_k"],
         )
     if solution.stream_k_atomic and not solution.stream_k:
         yield Refusal("stream_k_atomic needs stream_k of 1, 2 or 3", ["stream_k_atomic", "stream_k"])
     if solution.is_atomic and problem_type.batch_invariant:
-        yield Refusal("atomic sums have no fixed order, so they cannot be batch-invariant; use another algorithm")
+        yield Refusal(
+            "atomic sums have no fixed order, so they cannot be batch-invariant; use another algorithm",
+            ["split_algorithm", "stream_k_atomic"],
+        )
     for name, (needed, is_on) in _refinements(solution).items():
         if not is_on and getattr(solution, name) != _DEFAULTS[name]:
             yield Refusal(

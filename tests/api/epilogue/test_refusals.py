@@ -85,3 +85,10 @@ def test_arguments_that_do_not_fit(function, arguments, options, cause):
 def test_a_list_of_products_takes_no_function():
     with pytest.raises(Unsupported, match="matmul_list takes no epilogue"):
         gemmsmith.matmul_list([A], [B], epilogue=lambda acc: acc)
+
+
+def test_a_refusal_is_about_the_parameter_that_was_asked_for():
+    a, b = np.ones((8, 32), "f2"), np.ones((2, 32, 128), "f2")
+    options = {"epilogue": lambda acc: gemmsmith.quantize(acc, "e4m3_1x128"), "target": "gfx1201"}
+    with pytest.raises(Unsupported, match="Stream-K needs tiles of one depth"):
+        gemmsmith.grouped_matmul(a, b, [3, 8], solution={"stream_k": 1}, **options)

@@ -268,4 +268,6 @@ def _option_refusals(g: CooperativeGeometry) -> Refusals:
             ["store_in_loop", "store", "local_split", "split_k"],
         )
     if "shared_writes" in solution.disable and "global_reads" not in solution.disable and g.transported_by("copy"):
-        yield Refusal("with direct_to_shared the global reads are the shared writes; disable global_reads too")
+        yield Refusal(
+            "with direct_to_shared the global reads are the shared writes; disable global_reads too", ["disable"]
+        )
