@@ -63,8 +63,11 @@ class Call:
         self.arguments |= tensor_arguments(name, *placed)
 
     def sizes_of_copy(self, side: str) -> dict[str, int]:
-        """An operand that all batches share is copied once. A contraction's batch has more strides than this one."""
-        has_batches = self.problem.type.contraction or self.strides[side].batch
+        """Give the sizes of an operand's copy in the workspace. One that all batches share is copied once."""
+        problem_type = self.problem.type
+        own = (strides for name, strides in self.strides.items() if problem_type.operand_of(name) == side)
+        # A contraction's batch has more strides than this one.
+        has_batches = problem_type.contraction or any(strides.batch for strides in own)
         return {**self.problem.sizes, "batch": self.problem.batches_of(side) if has_batches else 1}
 
     def reserve(self, size: int) -> Ref:

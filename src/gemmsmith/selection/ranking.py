@@ -111,7 +111,7 @@ def _costs(
                 continue
             if plan.slots * slot_bytes(g) <= limit or not changes:
                 mapping = fixed["mapping"] if "mapping" in fixed else best_mapping(problem, g, plan, resident, chip)
-                found[replace(_touched(problem, g, chip, fixed), mapping=mapping)] = g
+                found[replace(_refined(problem, g, chip, fixed), mapping=mapping)] = g
     if not found:
         raise Unsupported("the problem has more tiles than one launch can count; split it into several calls")
     return dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
@@ -133,10 +133,10 @@ def _emulated_first(
         return emulated
 
 
-def _touched(problem: Problem, g: Geometry, chip: Chip, fixed: Mapping[str, Any]) -> Solution:
+def _refined(problem: Problem, g: Geometry, chip: Chip, fixed: Mapping[str, Any]) -> Solution:
     """Return the solution with its loop's settings for this size, but for those that the caller has a say in."""
-    touches = (each for each in LOOPS[g.loop].touches(problem, g, chip) if fixed.keys().isdisjoint(each))
-    changes = {name: value for each in touches for name, value in each.items()}
+    allowed = (each for each in LOOPS[g.loop].refinements(problem, g, chip) if fixed.keys().isdisjoint(each))
+    changes = {name: value for each in allowed for name, value in each.items()}
     return replace(g.solution, **changes) if changes else g.solution
 
 

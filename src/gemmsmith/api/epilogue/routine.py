@@ -1,6 +1,5 @@
 """A routine whose epilogue is a function, which may have several results, or none that is a matrix."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from gemmsmith.api.epilogue.arguments import Fused, argument_of
 from gemmsmith.api.epilogue.arrays import at_line
 from gemmsmith.api.epilogue.tracing import Result
 from gemmsmith.api.options import ROLES, Arguments
+from gemmsmith.api.quantization import scale_layout
 from gemmsmith.errors import InvalidInput
 from gemmsmith.problem.dtypes import F32, U8
 from gemmsmith.problem.epilogue.function import INPUT_NAMES
@@ -33,7 +33,7 @@ class FusedRoutine(Routine):
 
     def _stored(self, name: str, span: Span) -> Span:
         if name in self._turned:
-            return Span.dense(span.dtype, (span.shape[-1], span.strides[-1] // span.dtype.bytes), span.place)
+            return Span.dense(span.dtype, scale_layout.stored_shape(span.shape), span.place)
         return replace(span, dtype=U8) if span.dtype.is_sub_byte else span
 
     def _equip_allocators(self, like: Any) -> None:
@@ -62,7 +62,7 @@ class FusedRoutine(Routine):
 
         scales = arrays[result.scales]
         if result.scales in self._turned:
-            scales = scales[:, : math.prod(result.shape[:-1])].T.reshape(self._turned[result.scales])
+            scales = scale_layout.view_of(scales, self._turned[result.scales])
         return Quantized(arrays[argument_of(result)], scales, result.format)
 
     def check_overlap(self, addresses: Mapping[str, int]) -> None:

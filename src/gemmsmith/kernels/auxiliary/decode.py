@@ -126,16 +126,13 @@ class Decode(KernelDescription):
             g, checks_range = self.g, fallback_of(self.g) is not None
             decode(g.multiplied_as, self.side, g.kernel_type.tensors[self.side], checks_range=checks_range)
 
-    def _sizes(self, call: Call) -> dict[str, int]:
-        problem_type = call.problem.type
-        varies = any(steps.batch for name, steps in call.strides.items() if problem_type.operand_of(name) == self.side)
-        return {**call.problem.sizes, "batch": call.problem.batches_of(self.side) if varies else 1}
-
     def reserve(self, call: Call) -> None:
         plan = self.g.operands[self.side]
-        call.placed[self.side] = call.reserve_tensor(plan.tensor, self._sizes(call), near=not plan.by_engine)
+        call.placed[self.side] = call.reserve_tensor(
+            plan.tensor, call.sizes_of_copy(self.side), near=not plan.by_engine
+        )
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        sizes = self._sizes(call)
+        sizes = call.sizes_of_copy(self.side)
         groups = decoding_blocks(self.side).groups(sizes) * sizes["batch"]
         yield Launch(self.role, groups, call.arguments | tensor_arguments("packed", *call.placed[self.side]))

@@ -12,7 +12,7 @@ STAGGER, STAGGER_BYTES = 8, 256  # Each is the commonest choice among hipBLASLt'
 ALIASING_ROW_BYTES = 2048  # Rows that are a multiple of this apart start in few of the memory channels.
 
 
-def touches(problem: Problem, g: CooperativeGeometry, chip: Chip) -> Iterator[Fields]:
+def refinements(problem: Problem, g: CooperativeGeometry, chip: Chip) -> Iterator[Fields]:
     """Yield each setting that suits this size. Its fields are taken together, or not at all."""
     if not isinstance(g.target, AmdTarget):
         return
