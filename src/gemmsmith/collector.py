@@ -10,7 +10,7 @@ _pauses: set[object] = set()  # Those in progress that found the collector runni
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """For work that makes very many objects and little garbage, where collections take a fifth to half of the time."""
+    """Pause collections, which take a fifth to half of the time of work that makes many objects and no garbage."""
     pause = object()
     if was_enabled := gc.isenabled():
         _pauses.add(pause)

@@ -29,7 +29,7 @@ class DeviceError(Error):
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> InvalidInput:
-    """The error for a misspelt name: unknown type 'bf61'; did you mean 'bf16'?"""
+    """Return the error for a misspelt name: unknown type 'bf61'; did you mean 'bf16'?"""
     choices = {choice.lower(): choice for choice in valid}
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.0)
     hint = f"; did you mean {choices[nearest[0]]!r}?" if nearest else ""

@@ -44,7 +44,7 @@ def traced(activation: Any) -> tuple[Activation, ...]:
 
 
 def is_whole(number: Any) -> bool:
-    """Whether an i32 epilogue can hold it."""
+    """Say whether an i32 epilogue can hold it."""
     return bool(number.imag == 0 and abs(number.real) < 2**31 and number.real % 1 == 0)
 
 

@@ -89,7 +89,7 @@ def turned_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def parts_of(a: Any, b: Any) -> Arguments:
-    """A and B as plain arrays, and whatever goes with them."""
+    """Return A and B as plain arrays, and whatever goes with them."""
     if isinstance(b, Encoded):
         b, a = b._beside("b", a)
     if isinstance(a, Encoded):

@@ -19,7 +19,7 @@ _NOT_ARRAYS = (AttributeError, RuntimeError, TypeError)  # The general way says 
 def einsum(
     subscripts: str, a: Any, b: Any, *, sizes: Mapping[str, int] | None = None, **options: Unpack[Options]
 ) -> Any:
-    """The contraction of two arrays that `numpy.einsum` would give, with no transposed copy of either.
+    """Contract two arrays as `numpy.einsum` would, with no transposed copy of either.
 
     An axis of a or b may also be a sum in parentheses, and is zero wherever that sum lies outside it:
 
@@ -82,7 +82,7 @@ def matmul(a: Any, b: Any, **options: Unpack[Options]) -> Any:
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any, **options: Unpack[GroupedOptions]) -> Any:
-    """One launch for G products whose sizes only the device knows. `offsets` holds each group's running end.
+    """Run G products whose sizes only the device knows, in one launch. `offsets` holds each group's running end.
 
     Forward, a is (rows, K) and b is (G, K, N): each group's rows meet its own matrix, giving (rows, N).
     For the weight gradient, a is (M, rows) and b is (rows, N): each group sums over its rows, giving (G, M, N).

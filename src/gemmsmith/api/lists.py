@@ -32,7 +32,7 @@ Member = tuple[Routine, Arguments, dict[str, int]]
 
 
 def matmul_list(a: Sequence[Any], b: Sequence[Any], **options: Unpack[Options]) -> list[Any]:
-    """`[matmul(x, y, ...) for x, y in zip(a, b)]` in one launch, for matrices of any sizes, anywhere in memory.
+    """Compute `[matmul(x, y, ...) for x, y in zip(a, b)]` in one launch, for matrices of any sizes and addresses.
 
     An option that is an array is a list too, or one array that all products read. `amax_out` covers them all.
     """

@@ -171,7 +171,7 @@ def _described(role: str, span: Span, placed: Placed, sizes: dict[str, int], spl
 
 
 def _for_any_rows(tensors: Mapping[str, Tensor], spans: Mapping[str, Span]) -> dict[str, Tensor]:
-    """Without the alignment that comes and goes with M or with the first row, since it would sway selection."""
+    """Drop the alignment that comes and goes with M or with the first row, since it would sway selection."""
     loose = {}
     for role, tensor in tensors.items():
         if "m" in tensor.axes and role in PARTS.values():  # With one row or block, even their order is lost.
@@ -184,7 +184,7 @@ def _for_any_rows(tensors: Mapping[str, Tensor], spans: Mapping[str, Span]) -> d
 
 
 def check_groups(lowered: Lowered, addresses: Mapping[str, int]) -> None:
-    """Where the host can read them. On a device, kernels clamp them instead."""
+    """Refuse bad offsets and rows, where the host can read them. On a device, kernels clamp them instead."""
     assert lowered.place == HOST
     ends, problem = lowered.spans["offsets"].at(addresses["offsets"]), lowered.problem
     rows = problem.sizes[problem.type.ragged_axis]

@@ -76,7 +76,7 @@ NUMBERS = ("alpha", "beta", "seed", "activation_args", *NUMBER_NAMES)  # They ma
 
 
 def given(arguments: Mapping[str, Any], operands: Sequence[str]) -> Arguments:
-    """The arguments that are not left at their defaults."""
+    """Return the arguments that are not left at their defaults."""
     fused = (*FUSED_ARRAYS, *NUMBER_NAMES) if arguments.get("epilogue") else ()
     options = (GroupedOptions if "offsets" in operands else Options).__annotations__
     for name in arguments.keys() - options.keys() - {*operands, *PARTS, *GLOBAL_SCALES, *FORMATS, *fused}:

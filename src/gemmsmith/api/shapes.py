@@ -160,7 +160,7 @@ class Batches:
     outer: tuple[Axis, ...]
 
     def shifts(self) -> Iterator[dict[str, int]]:
-        """How far each tensor moves, for each launch."""
+        """Yield how far each tensor moves, for each launch."""
         for index in itertools.product(*(range(axis.size) for axis in self.outer)):
             steps = list(zip(index, self.outer, strict=True))
             yield {role: sum(i * axis.strides[role] for i, axis in steps) for role in self.strides}

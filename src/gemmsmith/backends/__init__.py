@@ -13,7 +13,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> CompiledKernel:
 
 
 def suffixes(target: Target) -> tuple[str, str]:
-    """Of the source file and of the binary."""
+    """Return the suffixes of the source file and of the binary."""
     return (".s", ".hsaco") if isinstance(target, AmdTarget) else (".ptx", ".cubin")
 
 

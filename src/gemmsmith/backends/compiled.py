@@ -19,12 +19,12 @@ class CompiledKernel:
 
 
 def executable(name: str) -> str:
-    """The name of a tool's file on this system."""
+    """Return the name of a tool's file on this system."""
     return f"{name}.exe" if os.name == "nt" else name
 
 
 def run_tool(command: Sequence[str | Path], folder: str) -> str:
-    """Returns what the tool reported."""
+    """Return what the tool reported."""
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:

@@ -107,11 +107,11 @@ class ProblemFlags:
         return {"activation": values["activation"], **{n: v if v.imag else v.real for n, v in numbers.items()}}
 
     def fixed(self) -> dict[str, Any]:
-        """The fields of `Solution` that --set asks for."""
+        """Return the fields of `Solution` that --set asks for."""
         return fixed_fields(parse_settings(self.settings), self.chosen_target(), self.problem().type)
 
     def subsumed(self) -> list[str]:
-        """The hints in --set that are left to the scheduler."""
+        """Return the hints in --set that are left to the scheduler."""
         return subsumed_names(parse_settings(self.settings), self.chosen_target())
 
     def open_device(self) -> Device:
@@ -141,7 +141,7 @@ class ProblemFlags:
         return tensors
 
     def _arguments(self, is_tf32: bool) -> dict[str, Any]:
-        """As `gemmsmith.matmul` would be given them, with True for an array."""
+        """Return the options as `gemmsmith.matmul` would be given them, with True for an array."""
         if self.conjugate not in (None, "a", "b", "ab"):
             raise unknown("operand to conjugate", self.conjugate, ("a", "b", "ab"))
         if is_tf32 and self.precision:

@@ -109,7 +109,7 @@ def _product(device: Device, flags: ProblemFlags) -> list[str]:
 
 
 def _replayed(device: Gpu, flags: ProblemFlags) -> list[str]:
-    """As tuning does it: captured on a stream, and replayed between two events."""
+    """Run the product as tuning does it: captured on a stream, and replayed between two events."""
     prepared = prepare(flags.problem(), device, fixed=flags.fixed())
     call = sample_call(prepared.problem)
     expected, scalars = call.expected(), scalar_arguments(prepared.problem.type, call.scalars)

@@ -77,7 +77,7 @@ def _kind(name: str, *, sparse: bool) -> ProblemType:
 
 
 def _multiplication(problem_type: ProblemType, target: Target) -> dict[str, Any]:
-    """By the best instructions: those that take the scales or metadata, and then those of the type itself."""
+    """Describe the best instructions: those that take the scales or metadata, and then those of the type itself."""
     found = [
         row
         for reads_shared in (False, True)

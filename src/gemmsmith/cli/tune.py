@@ -138,7 +138,7 @@ def _read(files: Sequence[Path], defaults: dict[str, str], target: Target | None
 
 
 def _account(inputs: _Inputs) -> tuple[dict[str, Any], list[str]]:
-    """Of what was read, and what was not."""
+    """Return an account of what was read, and what was not."""
     workload, lines = inputs.workload, []
     if workload.lines_used:
         lines.append(f"{workload.lines_used} lines gave {len(workload.demands)} problems.")
@@ -181,7 +181,7 @@ def _conclude(
 
 
 def _listing(rows: Sequence[Row]) -> list[str]:
-    """With only the columns that hold something."""
+    """Return the table, with only the columns that hold something."""
     columns = {
         "M x N x K": [row.sizes for row in rows],
         "type": [row.type for row in rows],

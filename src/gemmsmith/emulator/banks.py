@@ -16,7 +16,7 @@ _WITH_SCALAR_RESULT = re.compile(r"v_\w+_co_|v_div_scale")  # It comes second, a
 
 
 def _fields(inst: Instruction) -> tuple[int | None, ...]:
-    """The field of each operand. Operands past these, such as scales, are always in the first bank."""
+    """Return the field of each operand. Operands past these, such as scales, are always in the first bank."""
     opcode, sources = inst.opcode, (_SOURCE_0, _SOURCE_1, _SOURCE_2)
     if opcode.startswith("buffer_"):
         return _RESULT, _SOURCE_0
@@ -44,7 +44,7 @@ def _widened(inst: Instruction, mode: int) -> Instruction:
 
 
 def _modes(program: Program) -> list[set[int]]:
-    """Every mode with which a wave may reach each instruction."""
+    """Return every mode with which a wave may reach each instruction."""
     modes, reached = [set[int]() for _ in program.instructions], [(0, 0)]
     while reached:
         index, mode = reached.pop()

@@ -77,7 +77,7 @@ class Batch:
 
 
 def _sifted(cohorts: list[Cohort], test: Callable[[Cohort], Array]) -> tuple[list[Cohort], list[Cohort]]:
-    """The waves that pass the test, and the rest."""
+    """Return the waves that pass the test, and the rest."""
     passed, failed = list[Cohort](), list[Cohort]()
     for c in cohorts:
         passes = test(c)

@@ -29,7 +29,7 @@ class Clusters:
         self._requests: dict[tuple[int, int, Hashable], tuple[Counter[int], Fault]] = {}  # By cluster, mask and data.
 
     def _phases(self, c: "Cohort") -> Array:
-        """How often each wave's cluster barrier has opened."""
+        """Return how often each wave's cluster barrier has opened."""
         phases: Array = self._signals.reshape(-1, self.size).min(axis=1)[c.slots // self.size]
         return phases
 
@@ -44,7 +44,7 @@ class Clusters:
         self._signals[c.slots] += 1
 
     def is_open(self, c: "Cohort", line: int) -> Array:
-        """For each wave that has begun its wait, at `line`."""
+        """Say whether it is open, for each wave that has begun its wait, at `line`."""
         phases = self._phases(c)
         if (is_late := phases > c.cluster_waits).any():
             detail = "the cluster barrier has opened twice since this wave last waited for it"

@@ -105,7 +105,7 @@ class CodeObject:
         return [name[:-3] for name in self.symbols if name.endswith(".kd") and name[:-3] in self.symbols]
 
     def metadata_notes(self) -> Iterator[bytes]:
-        """Yields MessagePack documents: one for each object file that was linked in."""
+        """Yield MessagePack documents: one for each object file that was linked in."""
         for section in (section for section in self._sections if section.kind == _NOTES):
             offset = section.offset
             while offset < section.offset + section.size:
@@ -116,7 +116,7 @@ class CodeObject:
                 offset = start + size + (-size % 4)
 
     def extent(self, kernel: str) -> range:
-        """The addresses from a kernel's entry to the next kernel's, since hand-written ones state no size."""
+        """Return the addresses from a kernel's entry to the next kernel's, since hand-written ones state no size."""
         entry = self.symbols[kernel]
         section = self._section(entry.section)
         later = [address for name in self.kernels if (address := self.symbols[name].address) > entry.address]

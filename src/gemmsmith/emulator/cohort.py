@@ -38,7 +38,7 @@ class Cohort:
         memory: "SharedMemory",
         pipeline: "Pipeline",
     ) -> None:
-        """All waves of `groups`. `shape` is the vector registers, the waves of one group, and the lanes."""
+        """Start all waves of `groups`. `shape` is the vector registers, the waves of one group, and the lanes."""
         registers, waves, self.lanes = shape
         self.groups, self.waves = np.repeat(groups, waves), np.tile(np.arange(waves), len(groups))
         self.slots = np.repeat(np.arange(len(groups)), waves)  # Which part of `lds` each wave has.

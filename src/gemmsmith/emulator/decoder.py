@@ -44,7 +44,10 @@ Writer = Callable[[Cohort, Array], None]
 
 @lru_cache(maxsize=4096)
 def _constant(text: str, dtype: Any) -> Array:
-    """The bits that an operand of type `dtype` sees. It is keyed by text because 0, 0.0 and -0.0 compare equal."""
+    """Return the bits that an operand of type `dtype` sees.
+
+    It is keyed by text because 0, 0.0 and -0.0 compare equal.
+    """
     size = np.dtype(dtype).itemsize
     if not text.lstrip("-").isdigit():
         as_float = dtype if dtype in _FLOATS else np.dtype(f"f{size}")
@@ -107,7 +110,7 @@ class Decoder:
         return values[text]
 
     def switches(self, name: str, default: int = 0, largest: int = 1) -> list[int]:
-        """A modifier such as op_sel:[0,1], padded."""
+        """Return a modifier such as op_sel:[0,1], padded."""
         if name not in self.modifiers:
             return [default] * _MOST_OPERANDS
         if not re.fullmatch(rf"\[\s*[0-{largest}](\s*,\s*[0-{largest}]){{0,3}}\s*\]", text := self.text(name)):
@@ -185,7 +188,7 @@ class Decoder:
         return lambda c, lanes: write(c, np.packbits(c.enabled & lanes, axis=1, bitorder="little").view(dtype)[:, 0])
 
     def words(self, index: int, dtype: Any = U32) -> Reader:
-        """An operand's bits as they are, in a 4- or 8-byte type that broadcasts to [wave, lane]."""
+        """Return an operand's bits as they are, in a 4- or 8-byte type that broadcasts to [wave, lane]."""
         if not self.is_vector(index):
             read = self.scalar(index, dtype)
             return lambda c: read(c)[:, None]
@@ -196,7 +199,7 @@ class Decoder:
         return (lambda c: c.v[first]) if dtype is U32 else lambda c: c.v[first].view(dtype)
 
     def source(self, index: int, dtype: Any = U32, slot: int | None = None) -> Reader:
-        """An operand after its selects and sign changes. `slot` is its place among the sources."""
+        """Return an operand after its selects and sign changes. `slot` is its place among the sources."""
         operand, size = self.operand(index), np.dtype(dtype).itemsize
         slot = index - 1 if slot is None else slot
         shift, width = self.choice(f"src{slot}_sel", _FIELDS, "DWORD") if self.modifiers else (0, 32)
@@ -215,7 +218,7 @@ class Decoder:
         return signed(self.exchange(read) if self.exchange and slot == 0 else read, changes, dtype)
 
     def result(self, index: int, dtype: Any = U32, *, keeps_high: bool = False) -> Writer:
-        """Writes active lanes. A 16-bit result clears the other half on gfx9, unless it `keeps_high`."""
+        """Write active lanes. A 16-bit result clears the other half on gfx9, unless it `keeps_high`."""
         size = np.dtype(dtype).itemsize
         result = self.register(index, "v", -(-size // 4), written=True)
         shift, width = self.choice("dst_sel", _FIELDS, "DWORD") if self.modifiers else (0, 32)

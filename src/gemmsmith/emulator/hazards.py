@@ -127,7 +127,7 @@ def _rdna_distance(chip: Chip, first: Step, second: Step) -> int:
 
 
 def reach(chip: Chip, step: Step) -> int:
-    """The longest distance that anything may have to keep from it."""
+    """Return the longest distance that anything may have to keep from it."""
     if chip.generation > 9:
         if step.multiply:
             return step.multiply.passes + 1

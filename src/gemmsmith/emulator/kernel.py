@@ -31,7 +31,7 @@ class Kernel:
 
 
 def _allocation(chip: Chip, descriptor: dict[str, int], first_vector: int) -> int:
-    """The registers that the descriptor asks for."""
+    """Return the registers that the descriptor asks for."""
     total = descriptor["next_free_vgpr"]
     vectors = min(total, descriptor.get("accum_offset", total))
     accumulators = {0: 0, 1: total}.get(chip.cdna, total - vectors)

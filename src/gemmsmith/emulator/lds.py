@@ -58,7 +58,7 @@ class Lds:
         return self.data[slot * self._stride :][: self.size]
 
     def locate(self, c: Cohort, offsets: Array, size: int, lanes: Array | None, align: int) -> Array:
-        """Where in `data` the `lanes` find these byte offsets."""
+        """Return where in `data` the `lanes` find these byte offsets."""
         if self._drops_far and (is_far := offsets >= 2**31).any():
             lanes = ~is_far if lanes is None else lanes & ~is_far
         offsets = offsets if lanes is None else np.where(lanes, offsets, 0)
@@ -75,7 +75,7 @@ class Lds:
         return np.where(lanes, places, (self._spare + (c.slots * self.waves + c.waves) * WIDEST)[:, None])
 
     def read(self, c: Cohort, access: Access) -> tuple[Array, Array | None]:
-        """The bytes, and their doubt if they have any."""
+        """Return the bytes, and their doubt if they have any."""
         self._log(c, access)
         if self._barriers:
             self._barriers.note_read(c, access)

@@ -73,7 +73,7 @@ class LdsBarriers:
         self._known[slots] = self._known[slots].max(axis=1, keepdims=True)
 
     def is_finished(self, c: "Cohort", ticket: Ticket) -> bool:
-        """As all waves of the work-groups know it."""
+        """Say whether it has finished, as all waves of the work-groups know it."""
         return bool((self._known[c.slots, :, c.waves, _QUEUES.index(ticket.queue)] >= ticket.serial).all())
 
 

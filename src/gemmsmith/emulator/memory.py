@@ -17,7 +17,10 @@ Observer = Callable[[str, Array, Array, int], None]  # "read" or "write", work-g
 
 
 def windows(block: Array, size: int) -> Array:
-    """`block` as overlapping items: item i is the `size` bytes from byte i. One index then moves a whole access."""
+    """Return `block` as overlapping items: item i is the `size` bytes from byte i.
+
+    One index then moves a whole access.
+    """
     return np.ndarray((max(0, len(block) - size + 1),), f"V{size}", block.data, strides=(1,))
 
 
@@ -63,14 +66,14 @@ class Memory:
         self._regions.append(_Region(address, address + len(block), block, block))
 
     def buffers_near(self, addresses: Array) -> set[int]:
-        """A name for each buffer that lies between the least and the greatest of the addresses."""
+        """Return a name for each buffer that lies between the least and the greatest of the addresses."""
         low, high = int(addresses.min()), int(addresses.max())
         return {region.start for region in self._regions if region.start <= high and low < region.end}
 
     def _locate(
         self, kind: str, addresses: Array, size: int, groups: Array | int
     ) -> Iterator[tuple[Array, Any, Array]]:
-        """Each buffer that is touched, which accesses touch it, and where."""
+        """Yield each buffer that is touched, which accesses touch it, and where."""
         if not len(addresses):
             return
         if self.observer:
@@ -91,7 +94,7 @@ class Memory:
             raise OutOfBounds(f"a {kind} of {size} bytes at {addresses[index]:#x} is outside every {buffer}", index)
 
     def read(self, addresses: Array, size: int, groups: Array | int = 0) -> Array:
-        """One row of `size` bytes for each address."""
+        """Return one row of `size` bytes for each address."""
         data = np.empty((len(addresses), size), np.uint8)
         for block, which, places in self._locate("read", addresses, size, groups):
             data[which] = gather(block, places, size)

@@ -128,7 +128,7 @@ class SharedMemory:
             self._record(c, t)
 
     def update(self, c: Cohort, t: Transfer, combine: Callable[[Array, Array], Array]) -> Array:
-        """An atomic. `combine` takes old bytes and which accesses they belong to. Returns the old bytes."""
+        """Run an atomic, and return the old bytes. `combine` takes those, and which accesses they belong to."""
         old, left = self.read(c, t), np.arange(len(t.addresses))
         groups = c.groups[t.lanes.nonzero()[0]]
         while len(left):  # Lanes that meet at one address take turns.

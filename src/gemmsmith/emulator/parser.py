@@ -50,7 +50,7 @@ class Program:
     decoded: dict[Any, Any] = field(default_factory=dict, repr=False)  # Steps, once it has been launched.
 
     def without(self, line: int) -> "Program":
-        """The same, less the instruction on `line`."""
+        """Return the same program, less the instruction on `line`."""
         index = [inst.line for inst in self.instructions].index(line)
         labels = {name: place - (place > index) for name, place in self.labels.items()}
         return replace(self, instructions=self.instructions[:index] + self.instructions[index + 1 :], labels=labels)

@@ -25,14 +25,14 @@ SWIZZLE_BYTES = 128
 
 
 def commit(queue: Queue) -> Value:
-    """The token of everything started on `queue` since its last commit."""
+    """Return the token of everything started on `queue` since its last commit."""
     token = current().fresh(TOKEN, uniform=True)
     current().emit("commit", (), (token,), queue=queue)
     return token
 
 
 def token_variable() -> Var:
-    """A variable whose first token stands for no work."""
+    """Return a variable whose first token stands for no work."""
     return variable(constant(0, TOKEN))
 
 
@@ -123,7 +123,7 @@ def copy_line(address: Value, buffer: SharedBuffer, offset: Operand, size: int, 
 
 
 def prefetch_tile(descriptor: Value, position: Sequence[Operand] = ()) -> None:
-    """A hint to bring a box, or with no position the descriptor itself, into cache."""
+    """Hint that a box, or with no position the descriptor itself, should be brought into cache."""
     current().emit("prefetch_tile", (descriptor, *map(as_value, position)))
 
 
@@ -186,7 +186,7 @@ class SharedProduct(NamedTuple):
 
 
 def _factor(factor: SharedMatrix | Value) -> tuple[Value, tuple[int, bool, int, int] | None, Value]:
-    """Its address or its registers; how it lies in shared memory, if it does; and its filled rows."""
+    """Return its address or its registers; how it lies in shared memory, if it does; and its filled rows."""
     if isinstance(factor, Value):
         return factor, None, constant(0)
     base, offset = shared_address(factor.buffer, factor.offset)

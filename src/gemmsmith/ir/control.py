@@ -25,7 +25,7 @@ def when(condition: Value | bool) -> Iterator[None]:
 
 @contextmanager
 def otherwise() -> Iterator[None]:
-    """The else of the `when` just closed."""
+    """Open the else of the `when` just closed."""
     builder = current()
     last = builder.scope.block[-1] if builder.scope.block else None
     if last is None or last.name != "if" or last.blocks[1]:
@@ -53,7 +53,7 @@ def break_if(condition: Value) -> None:
 
 
 def counted(stop: Operand, *, start: Operand = 0, step: Operand = 1, hot: bool = False) -> Iterator[Value]:
-    """A run-time `range`."""
+    """Loop over a `range` at run time."""
     limit, index = snapshot(as_value(stop)), variable(start, uniform=True)
     with when(as_value(start) < limit), loop(hot):
         yield snapshot(index)
@@ -92,7 +92,7 @@ def scheduling_fence() -> None:
 
 
 def param(name: str, type: Type = I32) -> Value:
-    """A kernel argument. Only those that are used become part of the signature."""
+    """Return a kernel argument. Only those that are used become part of the signature."""
     if derive := current().derived.get(name):
         return derive()
     return current().pure("param", type, (), True, param=name, kind=type.name)
@@ -109,7 +109,7 @@ def trap() -> None:
 
 
 def tensor_map(name: str) -> Value:
-    """The address of a copy-engine descriptor that is passed by value."""
+    """Return the address of a copy-engine descriptor that is passed by value."""
     return current().pure("param", I64, (), True, param=name, kind="tensor_map")
 
 
@@ -126,12 +126,15 @@ def wave_id() -> Value:
 
 
 def group_id() -> Value:
-    """The work-group's number in a one-dimensional grid. A cluster is a run of consecutive numbers."""
+    """Return the work-group's number in a one-dimensional grid. A cluster is a run of consecutive numbers."""
     return current().pure("group_id", I32, (), True)
 
 
 def group_yz() -> Value:
-    """The work-group's y and z in the halves of a word, for a grid that someone else chose. Only gfx12 has this."""
+    """Return the work-group's y and z in the halves of a word, for a grid that someone else chose.
+
+    Only gfx12 has this.
+    """
     return current().pure("group_yz", I32, (), True)
 
 
@@ -141,7 +144,7 @@ def first_lane(value: Value) -> Value:
 
 
 def exchange_lanes(value: Value, mask: int) -> Value:
-    """The `value` of the lane whose number is this one's xor `mask`."""
+    """Return the `value` of the lane whose number is this one's xor `mask`."""
     result = current().fresh(value.type)
     current().emit("exchange_lanes", (value,), (result,), pure=True, mask=mask)
     return result

@@ -171,7 +171,7 @@ class Op:
 
 
 def walk(block: Block) -> list[Op]:
-    """Every operation, each before those of its own blocks."""
+    """Return every operation, each before those of its own blocks."""
     ops = []
     for op in block:
         ops.append(op)

@@ -63,12 +63,12 @@ def _same_type(name: str, a: Operand, b: Operand) -> tuple[Value, Value]:
 
 
 def snapshot(value: Value) -> Value:
-    """What `value` holds now, whatever is written to it later."""
+    """Return what `value` holds now, whatever is written to it later."""
     return current().pure("extract", value.type, (value,), word=0) if isinstance(value, Var) else value
 
 
 def split_constant(value: Value) -> tuple[Value | None, int]:
-    """`value` as a sum of another value, or none, and a constant."""
+    """Return `value` as a sum of another value, or none, and a constant."""
     if value.const is not None:
         return None, value.const
     if value.split and value.split[2] == current().stamp(value.split[0]):
@@ -166,7 +166,7 @@ def mulhi(a: Operand, b: Operand) -> Value:
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """Of floats, NaN if either is."""
+    """Return the lesser. Of floats it is NaN if either is."""
     return binary("min", a, b)
 
 
@@ -199,12 +199,12 @@ def widen(value: Operand) -> Value:
 
 
 def convert(value: Value, type: Type) -> Value:
-    """Between i32, f32 and f64, to nearest. Conversion to i32 saturates, and gives 0 for NaN."""
+    """Convert between i32, f32 and f64, to nearest. Conversion to i32 saturates, and gives 0 for NaN."""
     return snapshot(value) if value.type is type else current().pure("convert", type, (value,))
 
 
 def extract(value: Value, word: int, type: Type = I32) -> Value:
-    """The bits of `value` from `word` on, seen as a `type`."""
+    """Return the bits of `value` from `word` on, seen as a `type`."""
     if not 0 <= word <= value.type.words - type.words:
         raise InvalidInput(f"a {value.type} has no {type} at word {word}")
     if value.type is type:
@@ -218,7 +218,7 @@ def extract(value: Value, word: int, type: Type = I32) -> Value:
 
 
 def bits_of(value: Value) -> int:
-    """A constant's words, as one unsigned number."""
+    """Return a constant's words, as one unsigned number."""
     if value.type in (F32, F64):
         return int.from_bytes(struct.pack("<" + "fd"[value.type is F64], value.const), "little")
     return int(value.const) & (1 << 32 * value.type.words) - 1
@@ -230,12 +230,12 @@ def concat(parts: Sequence[Value], type: Type | None = None) -> Value:
 
 
 def permute(low: Value, high: Value, picks: Sequence[int]) -> Value:
-    """A word of the four bytes that `picks` names: 0 to 3 from `low`, 4 to 7 from `high`."""
+    """Return a word of the four bytes that `picks` names: 0 to 3 from `low`, 4 to 7 from `high`."""
     return current().pure("permute", I32, (low, high), picks=tuple(picks))
 
 
 def variable(initial: Operand | Type, *, uniform: bool | None = None, accumulator: bool = False) -> Var:
-    """A new Var, holding `initial`, or nothing yet when given a type."""
+    """Return a new Var, holding `initial`, or nothing yet when given a type."""
     builder = current()
     if isinstance(initial, Type):
         var = Var(initial, bool(uniform), builder.scope, accumulator)

@@ -24,11 +24,11 @@ class Fragment:
     element: Callable[[int], Number]
 
     def offsets(self, register: int) -> dict[str, int]:
-        """How far this register's element lies from the thread's origin."""
+        """Return how far this register's element lies from the thread's origin."""
         return {axis: self.layout.offsets(axis)[register] for axis in "mn"}
 
     def in_slices(self, most: int, fastest: str) -> Iterator[tuple["Fragment", dict[str, Operand]]]:
-        """A run-time loop over equal slices of at most `most` registers, which keep their runs along `fastest`.
+        """Loop at run time over equal slices of at most `most` registers, which keep their runs along `fastest`.
 
         Registers cannot be indexed, so each pass branches to its own moves. It also gives how far the slice lies
         from the first one.

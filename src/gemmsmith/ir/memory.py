@@ -52,7 +52,7 @@ def _destination(size: int, into: Var | None) -> Value:
 
 
 def load(pointer: Pointer, size: int, *, into: Var | None = None, cache: Cache = "") -> Value:
-    """`size` bytes (1, 2, 4, 8 or 16) in the low end of whole words, with zeros above."""
+    """Load `size` bytes (1, 2, 4, 8 or 16) into the low end of whole words, with zeros above."""
     result = _destination(size, into)
     current().emit("load", pointer.operands(), (result,), pure=True, size=size, offset=pointer.immediate, cache=cache)
     return result
@@ -71,7 +71,7 @@ def load_transposed(
 
 
 def load_uniform(address: Value, type: Type) -> Value:
-    """One value for the whole wave, from memory that this kernel does not write."""
+    """Load one value for the whole wave, from memory that this kernel does not write."""
     result = current().fresh(type, uniform=True)
     current().emit("load_uniform", (address,), (result,), pure=True)
     return result
@@ -82,14 +82,14 @@ def store(pointer: Pointer, value: Value, size: int, *, cache: Cache = "") -> No
 
 
 def prefetch(pointer: Pointer) -> None:
-    """A hint to bring that address's cache line closer."""
+    """Hint that the cache line of this address should be brought closer."""
     current().emit("prefetch", pointer.operands(), offset=pointer.immediate)
 
 
 def atomic(
     operation: Literal["add", "max", "swap_if"], pointer: Pointer, value: Value, expected: Value | None = None
 ) -> Value:
-    """A device-wide atomic, which orders nothing else. Returns what memory held. `max` is unsigned."""
+    """Run a device-wide atomic, which orders nothing else, and return what memory held. `max` is unsigned."""
     result = current().fresh(value.type)
     args = (*pointer.operands(), value, *(() if expected is None else (expected,)))
     current().emit("atomic", args, (result,), operation=operation, offset=pointer.immediate)
@@ -109,12 +109,12 @@ def acquire(*, only_coherent: bool = False) -> None:
 
 
 def shared(name: str, size: int, *, align: int = 16, reuse: SharedBuffer | None = None) -> SharedBuffer:
-    """A new buffer. With `reuse` it takes the place of one that is no longer needed."""
+    """Return a new buffer. With `reuse` it takes the place of one that is no longer needed."""
     return current().allocate(name, size, align, reuse)
 
 
 def shared_address(buffer: SharedBuffer, offset: Operand) -> tuple[Value, int]:
-    """A place in a buffer, as a register and a constant."""
+    """Return a place in a buffer, as a register and a constant."""
     base, immediate = split_constant(as_value(offset))
     return constant(0) if base is None else base, buffer.offset + immediate
 
@@ -154,7 +154,7 @@ def load_matrices(
 
 
 def store_matrices(buffer: SharedBuffer, offset: Value, value: Value, *, transpose: bool = False) -> None:
-    """The reverse of `load_matrices`."""
+    """Store 8 x 8 matrices, as the reverse of `load_matrices`."""
     base, immediate = shared_address(buffer, offset)
     current().emit("store_matrices", (base, value), buffer=buffer, offset=immediate, transpose=transpose)
 
@@ -165,5 +165,5 @@ def barrier() -> None:
 
 
 def wave_barrier() -> None:
-    """The same among the lanes of one wave."""
+    """Make the lanes of one wave meet, as `barrier` does the waves."""
     current().emit("wave_barrier")

@@ -20,7 +20,7 @@ _SIGN, _INFINITY = 0x80000000, 0x7F800000
 
 
 def register_type(dtype: DType) -> Type:
-    """The type in which one number, or one part of a complex number, is computed."""
+    """Return the type in which one number, or one part of a complex number, is computed."""
     return I32 if dtype.kind == "int" else F64 if dtype.real is dtypes.F64 else F32
 
 
@@ -32,7 +32,7 @@ class Bytes(NamedTuple):
 
 
 def gather(elements: Sequence[Bytes], size: int) -> Value:
-    """The elements, of `size` bytes each, side by side. Those that already lie so cost nothing."""
+    """Return the elements, of `size` bytes each, side by side. Those that already lie so cost nothing."""
     first = elements[0]
     in_place = all(e.value is first.value and e.offset == first.offset + i * size for i, e in enumerate(elements))
     if in_place and first.offset % 4 == 0:
@@ -44,7 +44,7 @@ def gather(elements: Sequence[Bytes], size: int) -> Value:
 
 
 def _word_of(sources: Sequence[tuple[Value, int]]) -> Value:
-    """One word from up to four (word, byte) pairs. Bytes beyond them are unspecified."""
+    """Return one word from up to four (word, byte) pairs. Bytes beyond them are unspecified."""
     distinct = list(dict.fromkeys(word for word, _ in sources))
     if len(distinct) > 2:
         return permute(_word_of(sources[:2]), _word_of(sources[2:]), (0, 1, 4, 5))

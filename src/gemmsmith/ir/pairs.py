@@ -20,7 +20,7 @@ def pair_multiply(a: Value, b: Operand, dtype: DType) -> Value:
 
 
 def repeated_half(word: Value, half: int) -> Value:
-    """That half of the word, twice."""
+    """Return that half of the word, twice."""
     return permute(word, word, (2 * half, 2 * half + 1) * 2)
 
 
@@ -35,5 +35,5 @@ def masked_xor(x: Value, mask: int, bits: int) -> Value:
 
 
 def unpack_scaled(word: Value, byte: int, scale: Value, stored: DType, dtype: DType) -> Value:
-    """The two 4-bit numbers in that byte, as a pair of `dtype`, times the e8m0 in bits 30 to 23 of `scale`."""
+    """Return the two 4-bit numbers in that byte, as a pair of `dtype`, times the e8m0 in bits 30 to 23 of `scale`."""
     return current().pure("unpack_scaled", I32, (word, scale), byte=byte, stored=stored, dtype=dtype)

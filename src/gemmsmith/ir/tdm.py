@@ -91,7 +91,7 @@ class Descriptor:
             yield from {"iterates": 1, **self.iteration._asdict()}.items()
 
     def words(self) -> list[Value]:
-        """Of groups 0 and 1, and of 2 and 3 if it needs them."""
+        """Return the words of groups 0 and 1, and of 2 and 3 if it needs them."""
         groups = 4 if self.iteration or len(self.dimensions) > 2 else 2
         terms: list[list[Value]] = [[as_value(0)] for _ in range(sum(GROUP_WORDS[:groups]))]
         for name, setting in self._fields():
@@ -107,7 +107,7 @@ class Descriptor:
 
 
 def _parts(name: str, setting: Setting) -> list[tuple[Value, int]]:
-    """A field's words, low first, and how many bits each may use."""
+    """Return a field's words, low first, and how many bits each may use."""
     bits = FIELDS[name].bits
     if isinstance(setting, Value):
         assert setting.type is I64

@@ -21,7 +21,7 @@ from gemmsmith.targets.layout import Vectors
 
 
 def interior_width(tensor: Tensor, layout: Layout) -> int:
-    """The longest vector for a tile that lies wholly inside the tensor."""
+    """Return the longest vector for a tile that lies wholly inside the tensor."""
     widest = MAX_ACCESS_BYTES // tensor.dtype.bytes
     allowed = widest if ir.current().target.unaligned_access and not tensor.strided else tensor.aligned_elements
     return math.gcd(layout.run(tensor.fastest), allowed) if tensor.axes else 1
@@ -40,7 +40,7 @@ class Place:
     limit: dict[str, Operand]  # From the corner to the edge. An axis that is not here has no edge.
 
     def holds(self, start: dict[str, int], width: int = 1) -> Value:
-        """Whether the vector at `start`, along its last axis, lies inside."""
+        """Say whether the vector at `start`, along its last axis, lies inside."""
         tests = [
             ir.as_value(self.limit[axis]) - self.origin[axis] > offset + (width - 1 if index == len(start) else 0)
             for index, (axis, offset) in enumerate(start.items(), 1)

@@ -18,7 +18,7 @@ RECORD_FIELD_BYTES = 8
 
 
 def record_fields(problem_type: ProblemType) -> list[str]:
-    """The 64-bit fields that describe each product of a list, in order."""
+    """Return the 64-bit fields that describe each product of a list, in order."""
     per_product = [name for name in problem_type.tensors if problem_type.has_batches(name)]
     strides = [f"{name}.{axis}" for name in per_product for axis in problem_type.tensors[name].axes]
     return ["m", "n", "k", *per_product, *strides]
@@ -53,7 +53,7 @@ class View:
         return (ir.widen(position) if wide else position) * self.stride(axis, wide=wide)
 
     def at(self, position: dict[str, Operand]) -> Value:
-        """The address of an element. Axes that the tensor lacks are ignored."""
+        """Return the address of an element. Axes that the tensor lacks are ignored."""
         address = self.address
         for axis in self.tensor.axes:
             address = address + self.offset(axis, position.get(axis, 0))
@@ -89,7 +89,7 @@ class Product:
         return ir.param(name, type)
 
     def address_of(self, name: str) -> Value:
-        """Gives a tensor's address as the call passed it, before any batch is added."""
+        """Give a tensor's address as the call passed it, before any batch is added."""
         return self._argument(name, I64)
 
     def size(self, axis: str) -> Value:
@@ -101,7 +101,7 @@ class Product:
         return ir.minimum(size, ir.param(self.depth)) if axis == "k" and self.problem_type.epilogue.alpha else size
 
     def view(self, name: str, tensor: Tensor | None = None) -> View:
-        """A tensor of the problem, or with `tensor` given, one in the workspace that is shaped like it."""
+        """Return a tensor of the problem, or with `tensor` given, one in the workspace that is shaped like it."""
         problem_type, is_own = self.problem_type, tensor is None
         tensor = tensor or problem_type.tensors[name]
         view = View(tensor, self._argument(name, I64), lambda axis: self._argument(f"{name}.{axis}", I64))

@@ -18,7 +18,7 @@ GROUPS_ACROSS = "groups.across"
 
 
 def range(start: Scalar | int, stop: Scalar | int | None = None, step: int = 1) -> Iterator[Scalar]:
-    """A loop that the device runs. Its body runs once in Python, so only variables change from pass to pass."""
+    """Loop on the device. The body runs once in Python, so only variables change from pass to pass."""
     trace, frame = current(), inspect.currentframe()
     statement(whole_wave="a loop")
     if expect(step, int, "a loop's step") < 1:
@@ -42,7 +42,7 @@ def range(start: Scalar | int, stop: Scalar | int | None = None, step: int = 1) 
 
 
 def _read_before_written(frame: FrameType) -> list[str]:
-    """The local names that the body of the `for` statement at which `frame` stands begins by reading."""
+    """Return the local names that the body of the `for` statement at which `frame` stands begins by reading."""
     following = [each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
     first_use: dict[str, str] = {}
     for each in following if following[0].opname == "FOR_ITER" else ():
@@ -71,7 +71,7 @@ def barrier() -> None:
 
 
 def set_priority(level: int) -> None:
-    """From 0 to 3: which wave an AMD compute unit prefers. NVIDIA has no such control."""
+    """Set how much an AMD compute unit prefers this wave, from 0 to 3. NVIDIA has no such control."""
     statement(whole_wave="a wave's priority")
     if not 0 <= expect(level, int, "a priority") <= MAX_PRIORITY:
         raise InvalidInput(f"priority {level} is out of range; use 0 to {MAX_PRIORITY}")
@@ -85,19 +85,19 @@ def scheduling_fence() -> None:
 
 
 def group_id() -> tuple[Scalar, Scalar]:
-    """This work-group's row and column among the `groups` of the launch."""
+    """Return this work-group's row and column among the `groups` of the launch."""
     current()
     number, across = ir.group_id(), ir.param(GROUPS_ACROSS)
     return Scalar(number // across), Scalar(number % across)
 
 
 def wave_id() -> tuple[Scalar, Scalar]:
-    """This wave's row and column among the kernel's `waves`."""
+    """Return this wave's row and column among the kernel's `waves`."""
     across = current().waves[1]
     return Scalar(ir.wave_id() // across), Scalar(ir.wave_id() % across)
 
 
 def thread_id() -> Scalar:
-    """This thread's number in its work-group. A wave has 32 or 64, by target."""
+    """Return this thread's number in its work-group. A wave has 32 or 64, by target."""
     current()
     return Scalar(ir.thread_id())

@@ -48,7 +48,7 @@ def _word(buffer: str, index: ir.Operand) -> Pointer:
 
 
 def check(condition: Elementwise | bool, message: str = "the check failed") -> None:
-    """An assert. The kernel runs on, and the launch then raises `CheckFailed` with this line."""
+    """Assert a condition. The kernel runs on, and the launch then raises `CheckFailed` with this line."""
     statement()
     sites = current().sites
     holds = functools.reduce(operator.and_, values_of(condition, PRED))

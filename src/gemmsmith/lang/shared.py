@@ -77,7 +77,7 @@ class Shared:
         return [offset + number * self._tile.size for offset in thread_offsets(access, access.vectors.starts)]
 
     def write(self, fragment: Fragment, buffer: Scalar | int = 0) -> None:
-        """Any fragment of this shape, rounded to this type. Other waves may read it after a `barrier`."""
+        """Write any fragment of this shape, rounded to this type. Other waves may read it after a `barrier`."""
         statement()
         if expect(fragment, Fragment, "what is written").shape != self._role.shape:
             raise InvalidInput(f"{fragment} does not fit this {self._role}; write it to a Shared of its own shape")
@@ -88,7 +88,7 @@ class Shared:
                 ir.store_shared(self._memory, offset, value, access.size)
 
     def read(self, buffer: Scalar | int = 0) -> Fragment:
-        """The tile, as `mma` wants it."""
+        """Return the tile, as `mma` wants it."""
         statement()
         access, dtype = SharedAccess(self._tile, self._role.layout), self._tile.dtype
         loaded = [ir.load_shared(self._memory, offset, access.size) for offset in self._offsets(access, buffer)]

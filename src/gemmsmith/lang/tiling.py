@@ -160,7 +160,7 @@ def holds_first_copy(layout: Layout) -> ir.Value:
 
 
 def fill(role: Role, value: Scalar | float) -> Fragment:
-    """A fragment with `value` everywhere. One for `tiling.accumulator` can be added into."""
+    """Return a fragment with `value` everywhere. One for `tiling.accumulator` can be added into."""
     tiling = expect(role, Role, "the first argument, such as tiling.accumulator,").tiling
     number = single(value, ir.register_type(tiling._sum_type), "the value to fill with")
     if role.name != "accumulator":
@@ -175,7 +175,7 @@ def fill(role: Role, value: Scalar | float) -> Fragment:
 
 
 def positions(like: Fragment) -> tuple[Fragment, Fragment]:
-    """The row and the column, within its tile, of each element of `like`."""
+    """Return the row and the column, within its tile, of each element of `like`."""
     layout = expect(like, Fragment, "the argument")._layout
     rows, columns = (
         Fragment(like._role, layout, [ir.as_value(first + offset) for offset in layout.offsets(axis)])
@@ -199,7 +199,7 @@ def mma(accumulator: Fragment, a: Fragment, b: Fragment) -> None:
 
 
 def _factors(fragment: Fragment, role: Role, dtype: DType, each: int) -> list[ir.Value]:
-    """An operand for each instruction."""
+    """Return an operand for each instruction."""
     if expect(fragment, Fragment, f"`{role.name}`")._layout != role.layout:
         raise InvalidInput(
             f"`mma` needs a {role} here, not {fragment}; "

@@ -216,7 +216,7 @@ class Fragment(Elementwise):
         return self._computed
 
     def _vectors(self, groups: Sequence[Sequence[int]], dtype: DType) -> list[ir.Value]:
-        """For each group of registers, their elements side by side."""
+        """Return, for each group of registers, their elements side by side."""
         values = self._values()
         return [ir.pack([_numeric(values[register]) for register in group], dtype) for group in groups]
 
@@ -281,7 +281,10 @@ def variable(initial: Fragment, *, per_lane: bool = False) -> Fragment: ...
 @overload
 def variable(initial: Scalar | float, *, per_lane: bool = False) -> Scalar: ...
 def variable(initial: Elementwise | float, *, per_lane: bool = False) -> Elementwise:
-    """A copy that `set` and `+=` change. The lanes of a wave share a scalar one, if they can, unless `per_lane`."""
+    """Return a copy that `set` and `+=` change.
+
+    The lanes of a wave share a scalar one, if they can, unless `per_lane`.
+    """
     trace = current()
     if isinstance(initial, Fragment):
         words = [ir.variable(word, uniform=False) for word in initial._words(initial.dtype)]
@@ -291,7 +294,7 @@ def variable(initial: Elementwise | float, *, per_lane: bool = False) -> Element
 
 
 def where(condition: Elementwise, if_true: Elementwise | float, if_false: Elementwise | float) -> Any:
-    """One of two values, chosen for each element."""
+    """Return one of two values, chosen for each element."""
     current()
     like = _common_shape([condition, if_true, if_false])
     count = 1 if like is None else like._layout.registers

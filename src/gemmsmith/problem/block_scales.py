@@ -72,7 +72,7 @@ class BlockScales:
 
 
 def named_scales(name: str, side: str) -> BlockScales:
-    """In the order that `quantize` lays them out."""
+    """Return the scales, in the order that `quantize` lays them out."""
     if name not in SCALINGS:
         raise unknown("scaling", name, SCALINGS)
     (dtype, depth, rows), free = SCALINGS[name], "m" if side == "a" else "n"

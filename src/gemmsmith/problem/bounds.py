@@ -34,7 +34,7 @@ class Expected:
     may_overflow: Any = None  # Where the infinity of the same sign is right too.
 
     def wrong(self, actual: Any, xp: Any = np) -> Any:
-        """Where `actual` is out of bounds. NaN is right only where the reference has it."""
+        """Return where `actual` is out of bounds. NaN is right only where the reference has it."""
         with np.errstate(all="ignore"):
             close = xp.isfinite(self.value) & xp.isfinite(actual) & (abs(actual - self.value) <= self.bound)
             if self.may_overflow is not None:
@@ -43,7 +43,7 @@ class Expected:
 
 
 def wrapped(whole_numbers: Any) -> Any:
-    """As 32-bit integers overflow."""
+    """Wrap the value, as 32-bit integers overflow."""
     return (whole_numbers + 2.0**31) % 2.0**32 - 2.0**31
 
 
@@ -74,7 +74,7 @@ class Arithmetic:
         return Expected(value, self.xp.where(self.xp.isfinite(value), bound, 0.0))
 
     def _narrowed(self, x: Expected, dtype: DType) -> Expected:
-        """A value that is rounded to a narrower type on its way. fp8 is clamped, and the others overflow."""
+        """Return a value that is rounded to a narrower type on its way. fp8 is clamped, and the others overflow."""
         xp, is_large = self.xp, abs(x.value) + x.bound > dtype.largest
         value = xp.clip(x.value, -dtype.largest, dtype.largest) if dtype.is_fp8 else x.value
         bound = x.bound + dtype.unit_roundoff * (abs(value) + x.bound) + dtype.smallest / 2
@@ -93,7 +93,7 @@ class Arithmetic:
         return getattr(self.xp, {"max": "maximum", "min": "minimum", "rint": "round"}.get(op, op))(*args)
 
     def _inherited(self, op: str, value: Any, *args: Expected) -> Any:
-        """How far the arguments' errors can move the value."""
+        """Return how far the arguments' errors can move the value."""
         xp, a, b = self.xp, args[0], args[-1]
         if op in ("neg", "abs", "sin", "cos"):
             return a.bound

@@ -13,7 +13,10 @@ from gemmsmith.problem.problem_type import ProblemType
 
 
 def contraction_type(problem_type: ProblemType, contraction: Contraction) -> ProblemType:
-    """The types and epilogue of `problem_type`, for any sizes. A matrix that `problem_type` has as strided stays so."""
+    """Return the types and epilogue of `problem_type`, for any sizes.
+
+    A matrix that `problem_type` has as strided stays so.
+    """
     tensors = {}
     for name, tensor in problem_type.tensors.items():
         letters = contraction.indices_of(name)

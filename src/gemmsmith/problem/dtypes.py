@@ -121,7 +121,7 @@ _BY_NUMPY_NAME[I64.name] = I64
 
 
 def dtype_named(name: object) -> DType:
-    """The type for one of our names, or for a NumPy or PyTorch type."""
+    """Return the type for one of our names, or for a NumPy or PyTorch type."""
     if isinstance(name, DType):
         return name
     text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")

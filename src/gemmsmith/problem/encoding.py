@@ -31,7 +31,7 @@ def joined(array: Any) -> Any:
 
 
 def regrouped(codes: Any, bits: int, new_bits: int, xp: Any = np) -> Any:
-    """The same stream of bits, cut into pieces of another width. Each piece is held in a uint8."""
+    """Return the same stream of bits, cut into pieces of another width. Each piece is held in a uint8."""
     period = math.lcm(bits, new_bits)
     old, new = grouped(codes, period // bits), []
     for start in range(0, period, new_bits):
@@ -50,7 +50,7 @@ def metadata_tensor(side: str, layout: int) -> Tensor:
 
 
 def metadata_of(positions: Any, xp: Any = np) -> Any:
-    """From the place, 0 to 3, that each kept value has in its group."""
+    """Return the metadata, from the place, 0 to 3, that each kept value has in its group."""
     return regrouped(positions, 2, 8, xp)
 
 
@@ -59,7 +59,7 @@ def positions_in(metadata: Any, xp: Any = np) -> Any:
 
 
 def spread(values: Any, metadata: Any, xp: Any = np) -> Any:
-    """The kept values in their places, with zeros between them."""
+    """Return the kept values in their places, with zeros between them."""
     pairs, places = grouped(values, 2), grouped(positions_in(metadata, xp), 2)
     zero = xp.zeros_like(pairs[..., 0])
     columns = [

@@ -39,7 +39,7 @@ class IndexStrides(Strides):
 
 
 def own_indices(contraction: Contraction, tensor: Tensor) -> str:
-    """Those that move within one matrix or vector of a batch."""
+    """Return the indices that move within one matrix or vector of a batch."""
     return "".join(map(contraction.along, tensor.axes))
 
 
@@ -57,7 +57,7 @@ def dense_index_strides(
 
 
 def sums_along(letters: str, extents: Extents, steps: Mapping[str, int], count: int | None = None) -> Array:
-    """The sum of step * index at each position of an axis, or at the first `count`."""
+    """Return the sum of step * index at each position of an axis, or at the first `count`."""
     rest = np.arange(extents.size(letters) if count is None else min(count, extents.size(letters)))
     total = np.zeros_like(rest)
     for letter in letters:
@@ -67,7 +67,7 @@ def sums_along(letters: str, extents: Extents, steps: Mapping[str, int], count: 
 
 
 def coalescing_order(contraction: Contraction, extents: Extents, axes: str, strides: IndexStrides) -> str:
-    """`axes`, ending with the one along which neighbouring threads touch the fewest sectors."""
+    """Return `axes`, ending with the one along which neighbouring threads touch the fewest sectors."""
 
     def sectors_per_element(axis: str) -> float:
         offsets = sums_along(contraction.along(axis), extents, dict(strides.by_index), _SAMPLED)
@@ -81,7 +81,7 @@ def coalescing_order(contraction: Contraction, extents: Extents, axes: str, stri
 def joins(
     contraction: Contraction, extents: Extents, name: str, tensor: Tensor, strides: IndexStrides
 ) -> Iterator[str]:
-    """The entries of `Contraction.joined` that hold for this tensor."""
+    """Yield the entries of `Contraction.joined` that hold for this tensor."""
     steps, padded = dict(strides.by_index), contraction.padded_indices(name)
     for axis in (*tensor.axes, "batch"):
         for inner, outer in pairwise(contraction.along(axis)):
@@ -92,7 +92,7 @@ def joins(
 def describe_indexed(
     contraction: Contraction, extents: Extents, name: str, tensor: Tensor, strides: IndexStrides, address: int
 ) -> Tensor:
-    """The most demanding `Tensor`, with the type and axes of `tensor`, that this memory satisfies."""
+    """Return the most demanding `Tensor`, with the type and axes of `tensor`, that this memory satisfies."""
     run = contraction.fastest_run(name, tensor.fastest) if tensor.axes else ""
     used = {letter: step for letter, step in strides.by_index if extents.size(letter) > 1}
     own = {letter: step for letter, step in used.items() if letter in own_indices(contraction, tensor)}

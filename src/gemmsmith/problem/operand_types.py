@@ -41,7 +41,7 @@ def operand_type(name: str) -> OperandType:
 
 
 def operand_label(problem_type: ProblemType, side: str) -> str:
-    """As it is multiplied or dequantised, such as "bf16", "mxfp4" or "sparse f16"."""
+    """Name the operand as it is multiplied or dequantised, such as "bf16", "mxfp4" or "sparse f16"."""
     factor, scales = problem_type.factor_types["ab".index(side)], problem_type.scales(side)
     label = factor.name
     if scales:

@@ -20,13 +20,13 @@ MODERATE_SCALES = {E8M0: range(127 - 100, 127 + 17), E4M3: range(0x08, 0x7F)}  #
 
 
 def order_block(order: str, bits: int) -> int:
-    """How many elements the order permutes among themselves. The plain order, "", moves none."""
+    """Return how many elements the order permutes among themselves. The plain order, "", moves none."""
     return LANES_OF_ORDER[order] * 32 // bits if order else 1
 
 
 @functools.cache
 def stored_depths(order: str, bits: int) -> tuple[int, ...]:
-    """For each place in a block, the k of the element that lies there."""
+    """Return, for each place in a block, the k of the element that lies there."""
     if not order:
         return (0,)
     lanes, pairs = LANES_OF_ORDER[order], 16 // bits
@@ -34,6 +34,6 @@ def stored_depths(order: str, bits: int) -> tuple[int, ...]:
 
 
 def place_of(k: int, order: str, bits: int) -> int:
-    """Where the element at depth `k` of a row is stored, counted in elements."""
+    """Return where the element at depth `k` of a row is stored, counted in elements."""
     block, within = divmod(k, order_block(order, bits))
     return block * order_block(order, bits) + stored_depths(order, bits).index(within)

@@ -113,7 +113,7 @@ class Problem:
         return packed_strides(tensor, self.stored_sizes(name), pad_to=MAX_ALIGN if is_padded else 1)
 
     def densely_packed(self) -> "Problem":
-        """The same product on freshly allocated tensors, with the alignment that those have."""
+        """Return the same product on freshly allocated tensors, with the alignment that those have."""
         tensors = {}
         for name, tensor in self.type.tensors.items():
             if contraction := self.type.contraction:
@@ -127,7 +127,7 @@ class Problem:
         return replace(self, type=self.type.with_tensors(tensors).within_groups()).within_parts()
 
     def within_parts(self, strides: Mapping[str, Strides] | None = None) -> "Problem":
-        """With only the alignment that both halves have, in the tensors whose columns are paired so."""
+        """Keep only the alignment that both halves have, in the tensors whose columns are paired so."""
         if not (tensors := self._in_parts(strides)):
             return self
         return replace(self, type=self.type.with_tensors(tensors))
@@ -137,7 +137,7 @@ class Problem:
             raise InvalidInput(f"with n={self.n}, the halves of {name} are {tensor}; describe it as it is")
 
     def _in_parts(self, strides: Mapping[str, Strides] | None) -> dict[str, Tensor]:
-        """The tensors whose description promises too much, as they are."""
+        """Return the tensors whose description promises too much, as they are."""
         problem_type, function, found = self.type, self.type.epilogue.function, {}
         for name, tensor in problem_type.tensors.items() if function and not problem_type.contraction else ():
             assert function
@@ -169,7 +169,7 @@ def dense_problem(
     metadata_layout: int = 0,
     **options: Any,
 ) -> Problem:
-    """A product of packed tensors. `options` are further fields of `ProblemType`.
+    """Return a product of packed tensors. `options` are further fields of `ProblemType`.
 
     `scaling` names the block scales of both operands, or of each. With `sparse`, the metadata is contiguous
     along K in layout 0, and along the other axis in layout 1.

@@ -104,12 +104,12 @@ class ProblemType:
         return shuffles.SCALES if scales and scales.shuffled else None
 
     def dequantizes(self, side: str) -> bool:
-        """Whether this operand's elements are scaled and rounded to 16 bits before they are multiplied."""
+        """Say whether this operand's elements are scaled and rounded to 16 bits before they are multiplied."""
         scales = self.scales(side)
         return scales is not None and scales.dequantized
 
     def operand_of(self, name: str) -> str:
-        """Whether this tensor is part of "a" or "b", or of neither."""
+        """Say whether this tensor is part of "a" or "b", or of neither."""
         return self.sparse if name == "metadata" else name[0] if name in _OPERAND_PARTS else ""
 
     @property
@@ -125,7 +125,7 @@ class ProblemType:
         return METADATA_DEPTH if self.sparse else max(multiples)
 
     def stored_sizes(self, name: str, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Those of `sizes` that are given, in the units that this tensor stores."""
+        """Return those of `sizes` that are given, in the units that this tensor stores."""
         stored, side = dict(sizes), self.operand_of(name)
         if name.endswith(BLOCK_PARTS) and (scales := self.scales(side)):
             stored |= {axis: scales.stored_size(axis, sizes[axis]) for axis in scales.tensor.axes if axis in sizes}
@@ -155,13 +155,13 @@ class ProblemType:
         return {"ragged_m": "m", "ragged_k": "k"}.get(self.batching, "")
 
     def has_batches(self, name: str) -> bool:
-        """Whether this tensor has a matrix for each batch or group, rather than one that they share."""
+        """Say whether this tensor has a matrix for each batch or group, rather than one that they share."""
         shared = self.ragged_axis and self.ragged_axis in self.tensors[name].axes
         shared = shared or (self.ragged_axis == "m" and name in self.epilogue.across_groups)
         return self.batching != "single" and name not in self.epilogue.across_batches and not shared
 
     def is_indirect(self, name: str) -> bool:
-        """Whether this tensor is passed as an array of addresses."""
+        """Say whether this tensor is passed as an array of addresses."""
         return self.batching == "pointers" and len(self.tensors[name].axes) == 2
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "ProblemType":
@@ -179,7 +179,7 @@ class ProblemType:
         return self.with_tensors({name: loose[name] for name in ragged})
 
     def for_any_size(self) -> "ProblemType":
-        """The same type with no promise of alignment beyond that of one element."""
+        """Return the same type with no promise of alignment beyond that of one element."""
         return self.with_tensors(
             {
                 name: replace(t, align=min(t.align, t.dtype.bytes), whole=t.dtype.bytes)

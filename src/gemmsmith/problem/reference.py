@@ -43,7 +43,7 @@ def widen(array: Array) -> Array:
 
 
 def as_multiplied(values: Array, problem_type: ProblemType, side: str) -> Array:
-    """A or B after the conversion on the way in. tf32 is left to the bound, since hardware differs."""
+    """Return A or B after the conversion on the way in. tf32 is left to the bound, since hardware differs."""
     stored, factor = problem_type.tensors[side].dtype, problem_type.factor_types["ab".index(side)]
     if factor in (stored, TF32) or problem_type.dequantizes(side):
         return values
@@ -78,8 +78,9 @@ def reference(
     *,
     ends: Sequence[int] | None = None,
 ) -> dict[str, Expected]:
-    """Every output. Inputs are float64 or complex128, and broadcast against (batch, M, K), (.., K, N) or (.., M, N).
+    """Return every output.
 
+    Inputs are float64 or complex128, and broadcast against (batch, M, K), (.., K, N) or (.., M, N).
     A and B hold every logical element, zeros of a sparse operand included. Their scales hold one for each block.
     With `ends`, the batches are groups of the rows of one matrix, which end there.
     """
@@ -107,7 +108,7 @@ def reference(
 def _in_groups(
     problem_type: ProblemType, a: Any, b: Any, arrays: Mapping[str, Any], ends: Sequence[int], xp: Any
 ) -> tuple[Expected, Mapping[str, Any]]:
-    """The sums of all groups as one matrix, and the inputs with a group's own values repeated for each of its rows."""
+    """Join all groups' sums into one matrix, and repeat each group's own inputs for each of its rows."""
     cuts = list(pairwise([0, *ends]))
     sums = [_sum(problem_type, a[:, start:end], b[group % len(b)], xp) for group, (start, end) in enumerate(cuts)]
     total = Expected(*(xp.concatenate([getattr(each, part) for each in sums], -2) for part in ("value", "bound")))
@@ -159,7 +160,7 @@ def _epilogue(
     compute, arithmetic = problem_type.compute_type, Arithmetic(problem_type.compute_type, xp)
 
     def given(value: Any, *, exact: bool = False) -> Expected:
-        """An input, which the kernel holds in the type that it computes in."""
+        """Return an input, which the kernel holds in the type that it computes in."""
         value = xp.asarray(value, dtype=total.value.dtype, device=total.value.device)
         return Expected(value, xp.nan_to_num(abs(value), nan=0.0, posinf=0.0) * (0 if exact else compute.unit_roundoff))
 
@@ -174,7 +175,7 @@ def _epilogue(
     rows = xp.arange(total.value.shape[-2], device=total.value.device)[:, None]
 
     def evaluated(own: Program, sums: Mapping[str, Expected]) -> dict[str, Expected]:
-        """The sinks and the reductions of one program."""
+        """Return the sinks and the reductions of one program."""
         inputs = {**sums, **{name: number(scalars[name]) for name in own.scalars}}
         inputs |= {name: given(numbered(name, rows if name == "row" else places), exact=True) for name in own.positions}
         for name, tensor in own.inputs.items():

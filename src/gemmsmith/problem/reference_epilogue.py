@@ -25,7 +25,7 @@ def part_of(whole: Expected, columns: Columns, part: int, places: Any) -> Expect
 
 
 def joined(parts: Sequence[Expected], columns: Columns, places: Any, xp: Any) -> Expected:
-    """The inverse of `part_of`."""
+    """Return the inverse of `part_of`."""
     if len(parts) == 1:
         return parts[0]
     order = xp.argsort(xp.concatenate([columns.at(places, part, len(places)) for part in (0, 1)]))

@@ -47,7 +47,7 @@ class Tensor:
         return 1 if self.strided else max(1, self.whole // self.dtype.bytes)
 
     def serves(self, actual: "Tensor") -> bool:
-        """Whether a kernel compiled for this tensor is right for `actual`."""
+        """Say whether a kernel compiled for this tensor is right for `actual`."""
         return (
             (self.dtype, self.axes) == (actual.dtype, actual.axes)
             and self.align <= actual.align
@@ -73,7 +73,7 @@ class Strides:
 
 
 def packed_strides(tensor: Tensor, sizes: Mapping[str, int], *, pad_to: int = 1) -> Strides:
-    """The strides of a dense tensor whose rows are padded to a multiple of `pad_to` bytes."""
+    """Return the strides of a dense tensor whose rows are padded to a multiple of `pad_to` bytes."""
     steps, step = {}, tensor.dtype.bytes
     for axis in reversed(tensor.axes):
         steps[axis] = step
@@ -83,12 +83,12 @@ def packed_strides(tensor: Tensor, sizes: Mapping[str, int], *, pad_to: int = 1)
 
 
 def tile_reach(axes: str, sizes: Mapping[str, int], strides: Strides) -> int:
-    """The bytes that the largest tile spans."""
+    """Return the bytes that the largest tile spans."""
     return sum(where(sizes[axis] > 1, strides.along(axis), 0) * smaller(sizes[axis], MAX_TILE) for axis in axes)
 
 
 def describe(dtype: DType, axes: str, sizes: Mapping[str, int], strides: Strides, address: int) -> Tensor:
-    """The most demanding `Tensor` that memory of these stored sizes satisfies. `axes` is the order for a tie."""
+    """Return the most demanding `Tensor` that memory of these stored sizes satisfies. `axes` is the order for a tie."""
 
     def slowness(axis: str) -> tuple[int, float]:
         stride = strides.along(axis)

@@ -20,17 +20,17 @@ HAS_ZERO_POINTS = (U4, U8)
 
 
 def rounds_scales(elements: DType, scales: DType) -> bool:
-    """Whether the scale is rounded before it is applied. Those of fp8 elements are too small for that in f16."""
+    """Say whether the scale is rounded before it is applied. Those of fp8 elements are too small for that in f16."""
     return scales is not F32 and not elements.is_fp8
 
 
 def must_dequantize(elements: DType, scales: BlockScales | None, order: str) -> bool:
-    """Whether no matrix instruction takes this operand as it is stored."""
+    """Say whether no matrix instruction takes this operand as it is stored."""
     return scales is not None and (elements.kind == "int" or scales.tensor.dtype not in (E8M0, F32) or bool(order))
 
 
 def dequantizing_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """What to add to the `fields` of a `ProblemType`, so that low-bit operands are multiplied in 16 bits.
+    """Return what to add to the `fields` of a `ProblemType`, so that low-bit operands are multiplied in 16 bits.
 
     That happens beside an f16 or bf16 operand, in its type, and wherever there is no other way, in bf16. A caller
     that names the type to multiply fp8 or MX elements in keeps their scales on the sums.
@@ -57,7 +57,7 @@ def dequantizing_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def dequantized(elements: Array, scales: Array, stored: DType, scale_type: DType, factor: DType) -> Array:
-    """The weights as a kernel makes them, in float64. The zero points have been taken off `elements`."""
+    """Return the weights as a kernel makes them, in float64. The zero points have been taken off `elements`."""
     if rounds_scales(stored, scale_type):
         scales = quantize(scales, factor).astype(np.float64)
     return quantize(quantize(elements * scales, F32), factor).astype(np.float64)

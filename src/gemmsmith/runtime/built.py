@@ -94,11 +94,14 @@ class BuiltKernels:
         )
 
     def has(self, g: Geometry) -> bool:
-        """Whether it holds this program, be it usable or not."""
+        """Say whether it holds this program, be it usable or not."""
         return _identity(g.target.id, g.asked_type, g.solution) in self._records
 
     def sources(self, g: Geometry) -> dict[str, KernelSource]:
-        """By role. There are none if the program is absent, or if this release would call it wrongly."""
+        """Return the sources by role.
+
+        There are none if the program is absent, or if this release would call it wrongly.
+        """
         program = self._program(g)
         return {
             kernel.role: KernelSource(
@@ -108,7 +111,7 @@ class BuiltKernels:
         }
 
     def errata(self, g: Geometry) -> list[Erratum]:
-        """The wrong results that the stored program is known to give."""
+        """Return the wrong results that the stored program is known to give."""
         program = self._program(g)
         return [each for each in ERRATA if program and each.name not in program.corrected and each.affects(g)]
 

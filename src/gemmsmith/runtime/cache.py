@@ -122,7 +122,7 @@ def cached(key: str, target: Target, compile: Callable[[], CompiledKernel]) -> C
 
 
 def source_folder(key: str) -> Path:
-    """Where `gemmsmith run` leaves a kernel for people to read. Only the latest few are kept."""
+    """Return where `gemmsmith run` leaves a kernel for people to read. Only the latest few are kept."""
     parent = _private_folder() / "sources"
     try:
         (parent / key[:12]).mkdir(parents=True, exist_ok=True)

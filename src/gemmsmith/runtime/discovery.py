@@ -15,7 +15,10 @@ _VENDORS = {"cuda": "nvidia", "hip": "amd"}
 
 @functools.cache
 def open_device(target: str | None = None, device: str | None = None) -> Device:
-    """The device that is named. With none, the first GPU of either vendor if it runs `target`, or else the emulator."""
+    """Return the device that is named.
+
+    With none, the first GPU of either vendor if it runs `target`, or else the emulator.
+    """
     wanted = target_named(target) if target is not None else None
     if device == "emulator":
         return EmulatedDevice(wanted or target_named(DEFAULT_EMULATED_TARGET))

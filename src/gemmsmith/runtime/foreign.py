@@ -53,7 +53,7 @@ class ForeignKernel:
 
 
 def read_foreign(path: Path, section: str, name: str | None = None) -> ForeignKernel | None:
-    """Returns None unless the kernel's metadata has this `section`. `name` picks a kernel of a code object."""
+    """Return None unless the kernel's metadata has this `section`. `name` picks a kernel of a code object."""
     try:
         with path.open("rb") as file:
             content = file.read(min(path.stat().st_size, MAX_FILE_BYTES + 1))
@@ -135,7 +135,7 @@ def _names_in(metadata: Any) -> list[str]:
 
 
 def _assembled(step: Callable[[str, AmdTarget], bytes], text: str, target: AmdTarget) -> bytes:
-    """Turns the assembler's first error into a report on the user's line."""
+    """Turn the assembler's first error into a report on the user's line."""
     try:
         return step(text, target)
     except ToolError as error:
@@ -146,7 +146,7 @@ def _assembled(step: Callable[[str, AmdTarget], bytes], text: str, target: AmdTa
 
 
 def _labelled(code: str) -> Iterator[str]:
-    """Yields each line, with a label wherever one would be defined just once."""
+    """Yield each line, with a label wherever one would be defined just once."""
     depth = 0
     for number, line in enumerate(code.split("\n"), 1):
         opens = bool(_OPENS.match(line))

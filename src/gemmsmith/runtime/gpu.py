@@ -24,7 +24,7 @@ class Stream(Protocol):
     def fill(self, address: int, byte: int, size: int) -> None: ...
 
     def read(self, array: Array, address: int) -> None:
-        """Into a dense array, once everything queued has run."""
+        """Copy into a dense array, once everything queued has run."""
 
     def timer(self, queue: Callable[[], None]) -> Callable[[], float]:
         """Capture what `queue` launches here. Each call of the result replays that, and gives its microseconds."""
@@ -55,7 +55,7 @@ class Gpu(Device, Protocol):
 
 @contextmanager
 def staged(gpu: Gpu, arrays: Mapping[str, Array], written: Sequence[str]) -> Iterator[dict[str, int]]:
-    """`Device.holding`, by copying. Views of one array stay views of one allocation."""
+    """Do as `Device.holding` does, by copying. Views of one array stay views of one allocation."""
     bounds = {name: np.lib.array_utils.byte_bounds(array) for name, array in arrays.items() if array.size}
     with ExitStack() as stack:
         shifts: dict[str, int] = {}

@@ -50,7 +50,7 @@ class HostCall:
         return {name: strides_of(name, array.shape, array.strides, sparse) for name, array in self.arrays.items()}
 
     def described(self) -> "HostCall":
-        """With the problem type that these very arrays have."""
+        """Return the call with the problem type that these very arrays have."""
         problem_type, strides = self.problem.type, self.strides
         tensors = {
             name: describe(
@@ -121,7 +121,7 @@ class HostCall:
             yield views
 
     def expected(self) -> list[tuple[str, Array, Expected]]:
-        """Each output, or a part of one, with what it should hold. Ask before the call if C is D."""
+        """Return each output, or a part of one, with what it should hold. Ask before the call if C is D."""
         problem_type, parts = self.problem.type, []
         across_batches = problem_type.epilogue.across_batches
         for stored in self._products():
@@ -148,7 +148,7 @@ def merged_across_batches(
 
 
 def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
-    """A line for each output that is wrong."""
+    """Return a line for each output that is wrong."""
     found = []
     for name, actual, result in expected:
         if actual.dtype == np.uint8:  # The only output that is packed.
@@ -164,7 +164,7 @@ def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
 
 
 def blank(problem: Problem, name: str, tensor: Tensor) -> Array:
-    """A poisoned array with the strides of `problem.dense_strides`."""
+    """Return a poisoned array with the strides of `problem.dense_strides`."""
     strides, axes = problem.dense_strides(name), ("batch", *matrix_axes(name, problem.type.sparse))
     sizes, steps = problem.stored_sizes(name), [strides.along(axis) for axis in axes]
     shape = [sizes[axis] if axis in ("batch", *tensor.axes) else 1 for axis in axes]

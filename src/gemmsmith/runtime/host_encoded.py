@@ -15,12 +15,12 @@ _PAIRS = np.array(list(itertools.combinations(range(GROUP), 2)), np.uint8)
 
 
 def _k_last(array: Array, side: str) -> Array:
-    """A view. It is its own inverse."""
+    """Return a view with K last. This is its own inverse."""
     return array if side == "a" else array.swapaxes(-1, -2)
 
 
 def is_coded(problem_type: ProblemType, side: str) -> bool:
-    """Whether `fill_encoded` makes up this operand's elements, which are then no plain numbers."""
+    """Say whether `fill_encoded` makes up this operand's elements, which are then no plain numbers."""
     dtype = problem_type.tensors[side].dtype
     return dtype.is_sub_byte or (dtype.kind == "int" and problem_type.dequantizes(side))
 
@@ -39,7 +39,7 @@ def unshuffled(arrays: Mapping[str, Array], problem: Problem) -> dict[str, Array
 
 
 def decoded(arrays: Mapping[str, Array], problem_type: ProblemType, side: str) -> dict[str, Array]:
-    """An operand and its scales as the reference takes them."""
+    """Return an operand and its scales as the reference takes them."""
     values, dtype = _k_last(arrays[side], side), problem_type.tensors[side].dtype
     values = widen(regrouped(values, 8, dtype.bits).view(dtype.numpy) if dtype.is_sub_byte else values)
     if order := problem_type.order(side):

@@ -54,7 +54,7 @@ class Prepared:
         return self.launches.workspace_bytes + self.launches.counter_bytes
 
     def rebound(self, steps: tuple[Launch, ...]) -> Executable:
-        """Only some of its launches."""
+        """Bind only some of its launches."""
         if steps == self.launches.steps:
             return self.run
         return self.device.bind(self.kernels, replace(self.launches, steps=steps))
@@ -81,7 +81,10 @@ def prepare(
     fixed: Mapping[str, Any] | None = None,
     members: Members | None = None,
 ) -> Prepared:
-    """With the best solution that has the `fixed` fields. Tensors are dense unless `strides` says otherwise."""
+    """Prepare the launches, with the best solution that has the `fixed` fields.
+
+    Tensors are dense unless `strides` says otherwise.
+    """
     solutions = (choice.solution for choice in active_libraries().choices(problem, device, fixed))
     return prepare_first(problem, device, solutions, strides, members)
 

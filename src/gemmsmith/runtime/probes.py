@@ -38,7 +38,7 @@ class Probe:
 
 
 def take_probes(problem: Problem, solution: Solution, target: Target, signatures: Signatures) -> tuple[Probe, ...]:
-    """At the problem's own size, and at multiples with more tiles than work-groups, in another order."""
+    """Probe at the problem's own size, and at multiples with more tiles than work-groups, in another order."""
     other = replace(solution, mapping=-3, split_k=5 if solution.split_k > 1 else 1)
     probes = []
     for scale, tried, resident in (((1, 1, 1), solution, 120), ((7, 11, 13), solution, 48), ((37, 29, 3), other, 16)):

@@ -6,7 +6,7 @@ from gemmsmith.problem import ProblemType
 
 
 def scalar_arguments(problem_type: ProblemType, scalars: Mapping[str, complex]) -> dict[str, float]:
-    """As kernels take them. With alpha at zero K counts as zero, so that A and B are never read."""
+    """Return the scalars as kernels take them. With alpha at zero K counts as zero, so that A and B are never read."""
     convert = round if problem_type.compute_type.kind == "int" else float
     indices = ("activation", "seed", *(problem_type.run_time.arguments if problem_type.run_time else ()))
     arguments: dict[str, float] = {name: int(scalars.get(name, 0).real) for name in indices}

@@ -31,14 +31,14 @@ class Tuned:
         self._targets = {entry.target for entry in self.library}
 
     def device_as_stored(self, device: Device) -> Device:
-        """The GPU with the target that earlier releases gave it, if there are entries for that and none for its own."""
+        """Give the GPU the target that earlier releases did, if there are entries for that and none for its own."""
         earlier = device.target.supersedes
         if not device.is_emulated and earlier in self._targets and device.target.name not in self._targets:
             return open_device(earlier, device.name)
         return device
 
     def sources(self, g: Geometry) -> dict[str, KernelSource]:
-        """A solution's kernels by role, if a folder has them ready.
+        """Return a solution's kernels by role, if a folder has them ready.
 
         Those with a known fault serve only where nothing can compile them again, and then with a warning.
         """

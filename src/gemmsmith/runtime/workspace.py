@@ -131,7 +131,10 @@ class Workspaces:
 
     @contextmanager
     def owning(self, stream: int) -> Iterator[None]:
-        """For a stream of ours, which replays only its own graphs, and is idle when this ends. They all share."""
+        """Hold memory for a stream of ours, which replays only its own graphs, and is idle when this ends.
+
+        They all share.
+        """
         self._owned[stream] = Holding(self._driver, None)
         try:
             yield

@@ -13,7 +13,7 @@ STREAM_K: Fields = {"stream_k": 3, "stream_k_rounds": 0}
 
 
 def deepest_split(tiles: Any, chunks: Any, workers: Any) -> Any:
-    """The most slices that are all resident together, and still of four chunks each."""
+    """Return the most slices that are all resident together, and still of four chunks each."""
     return np.minimum(np.minimum(workers // np.maximum(tiles, 1), chunks // 4), 64)
 
 

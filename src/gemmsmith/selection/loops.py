@@ -6,7 +6,7 @@ from typing import Any
 
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.selection.candidates import Candidates, Fields
-from gemmsmith.selection.cooperative import amd_refinements
+from gemmsmith.selection.cooperative import amd_settings
 from gemmsmith.selection.cooperative import cost as cooperative_cost
 from gemmsmith.selection.cooperative.candidates import cooperative_candidates
 from gemmsmith.selection.cooperative.tdm_candidates import tdm_candidates
@@ -32,7 +32,7 @@ class LoopSelection:
     asks_for_tight: Callable[[Mapping[str, Any]], bool]  # Whether the fixed fields call for one that may not.
     least_stream_k_gain: float  # The share of the tiles by which the last round must fall short.
     kernel_set: Callable[[Problem, Sequence[Any], Chip, int], KernelSet] | None = None  # Bounds a process's compiles.
-    refinements: Callable[[Problem, Any, Chip], Iterable[Fields]] = lambda problem, g, chip: ()  # For one size.
+    settings_for_size: Callable[[Problem, Any, Chip], Iterable[Fields]] = lambda problem, g, chip: ()
     reserves: Callable[[Sequence[Any]], Iterable[Geometry]] = lambda ranked: ()
 
 
@@ -43,7 +43,7 @@ _COOPERATIVE = LoopSelection(
     is_comfortable=cooperative_cost.is_comfortable,
     asks_for_tight=bool,
     least_stream_k_gain=0.02,
-    refinements=amd_refinements.refinements,
+    settings_for_size=amd_settings.settings_for_size,
 )
 LOOPS: dict[LoopName, LoopSelection] = {
     "cooperative": _COOPERATIVE,

@@ -22,5 +22,5 @@ def matrix_bytes(problem: Problem, name: str) -> int:
 
 
 def dram_microseconds(problem: Problem, chip: Chip) -> float:
-    """To move every tensor once."""
+    """Return the time to move every tensor once."""
     return sum(tensor_bytes(problem, name) for name in problem.type.tensors) / (chip.memory_gb_per_s * 1e3)

@@ -111,7 +111,7 @@ def _costs(
                 continue
             if plan.slots * slot_bytes(g) <= limit or not changes:
                 mapping = fixed["mapping"] if "mapping" in fixed else best_mapping(problem, g, plan, resident, chip)
-                found[replace(_refined(problem, g, chip, fixed), mapping=mapping)] = g
+                found[replace(_with_settings(problem, g, chip, fixed), mapping=mapping)] = g
     if not found:
         raise Unsupported("the problem has more tiles than one launch can count; split it into several calls")
     return dict(zip(found, estimates(problem, list(found.values()), chip), strict=True))
@@ -133,9 +133,9 @@ def _emulated_first(
         return emulated
 
 
-def _refined(problem: Problem, g: Geometry, chip: Chip, fixed: Mapping[str, Any]) -> Solution:
+def _with_settings(problem: Problem, g: Geometry, chip: Chip, fixed: Mapping[str, Any]) -> Solution:
     """Return the solution with its loop's settings for this size, but for those that the caller has a say in."""
-    allowed = (each for each in LOOPS[g.loop].refinements(problem, g, chip) if fixed.keys().isdisjoint(each))
+    allowed = (each for each in LOOPS[g.loop].settings_for_size(problem, g, chip) if fixed.keys().isdisjoint(each))
     changes = {name: value for each in allowed for name, value in each.items()}
     return replace(g.solution, **changes) if changes else g.solution
 
@@ -162,7 +162,7 @@ def _kernel_sets(
 
 @functools.lru_cache(maxsize=256)
 def _buildable(problem_type: ProblemType, target: Target, items: Items, broad: bool) -> list[Geometry]:
-    """One geometry for each family of candidates. If there is none, the most relevant refusal is raised."""
+    """Return one geometry for each family of candidates. If there is none, the most relevant refusal is raised."""
     fixed = dict(items)
     target = target.with_lanes(fixed.get("wave_lanes", 0))
     for refusal in loop_refusals(fixed.get("loop", ""), target):  # Its candidates could not even be listed.
@@ -212,7 +212,7 @@ def _relevance(refusal: Refusal, fixed: Mapping[str, Any]) -> int:
 
 
 def _divided(problem: Problem, g: Geometry, chip: Chip, wanted: Sequence[Division], broad: bool) -> Iterator[Fields]:
-    """Those of the wanted ways of dividing K that suit this size."""
+    """Yield those of the wanted ways of dividing K that suit this size."""
     if not wanted:
         return
     resident = resident_groups(g, chip)

@@ -54,7 +54,7 @@ def _reordering_refusals(problem_type: ProblemType, solution: Solution) -> Refus
 
 
 def fallback_of(g: Tiling) -> Geometry | None:
-    """The kernel that stands by for MX scales which take the elements out of bf16's range, if `g` needs one."""
+    """Return the kernel that stands by for MX scales which take the elements out of bf16's range, if `g` needs one."""
     if g.multiplied_as is g.problem_type or not may_leave_bf16(g.problem_type):
         return None
     for side in g.decodes:
@@ -150,7 +150,7 @@ def _worker_refusals(g: Tiling) -> Refusals:
 
 
 def _refinements(solution: Solution) -> dict[str, tuple[str, bool]]:
-    """Each parameter that refines another: what it needs, and whether it has that."""
+    """Return each parameter that refines another: what it needs, and whether it has that."""
     splits, staggers = ("split_k of 2 or more", solution.split_k > 1), ("stagger of 2 or more", solution.stagger > 1)
     return {
         **dict.fromkeys(("split_algorithm", "split_contiguous", "split_slices_last"), splits),

@@ -27,17 +27,20 @@ def _narrowest(rows: Rows, factors: tuple[DType, DType], acc: DType, reads_share
 
 @cache
 def instructions_for(factors: tuple[DType, DType], acc: DType, target: Target, *, reads_shared: bool) -> Rows:
-    """The dense matrix instructions for these types, or else for the narrowest types that hold them exactly."""
+    """Return the dense matrix instructions for these types, or else for the narrowest types that hold them exactly."""
     return _narrowest(target.instructions, factors, acc, reads_shared)
 
 
 def lane_instructions_for(problem_type: ProblemType, target: Target) -> Rows:
-    """The dot products and packed multiply-adds for exactly these types."""
+    """Return the dot products and packed multiply-adds for exactly these types."""
     return _matching(target.lane_instructions, problem_type.factor_types, problem_type.acc_type, reads_shared=False)
 
 
 def matrix_instructions(problem_type: ProblemType, target: Target, *, swap: bool, reads_shared: bool = False) -> Rows:
-    """All that can serve, those that take scales or metadata first. Of two with one shape, the first is meant."""
+    """Return all that can serve, those that take scales or metadata first.
+
+    Of two with one shape, the first is meant.
+    """
     a, b = problem_type.factor_types
     factors, acc = (b, a) if swap else (a, b), problem_type.acc_type
     dense = instructions_for(factors, acc, target, reads_shared=reads_shared)

@@ -185,7 +185,7 @@ class Solution:
         return self.tile_m if axis == "m" else self.tile_n if axis == "n" else self.tile_k
 
     def of(self, parameter: str, suffix: str) -> Any:
-        """A parameter that comes once for each operand or axis: `of("pad", "a")`."""
+        """Return a parameter that comes once for each operand or axis: `of("pad", "a")`."""
         return getattr(self, f"{parameter}_{suffix}")
 
     @property
@@ -208,7 +208,10 @@ class Solution:
         return self.persistent or self.stream_k > 0
 
     def compiled_part(self) -> "Solution":
-        """Without the choices that are run-time arguments. Solutions with equal parts share their kernels."""
+        """Return the solution without the choices that are run-time arguments.
+
+        Solutions with equal parts share their kernels.
+        """
         return replace(self, split_k=min(self.split_k, 2), mapping=8, grid=0, stream_k_rounds=1)
 
     @property
@@ -235,6 +238,6 @@ RANGES: dict[str, tuple[int, int]] = {f.name: f.metadata["range"] for f in field
 
 @cache
 def not_honoured_by(loop: LoopName) -> tuple[str, ...]:
-    """The fields that must be left at their defaults in this loop."""
+    """Return the fields that must be left at their defaults in this loop."""
     hints = get_type_hints(Solution, include_extras=True)
     return tuple(name for name, hint in hints.items() if loop not in getattr(hint, "__metadata__", ()))

@@ -32,13 +32,13 @@ _RELATIONS: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def requirements(solution: Solution) -> tuple[Requirement, ...]:
-    """Those that were asked for, and those that other parameters bring."""
+    """Return those that were asked for, and those that other parameters bring."""
     implied: tuple[Requirement, ...] = (("beta", "==", 1), ("c_is_d", "==", 1)) if solution.atomic_add_c else ()
     return (*solution.requires, *implied)
 
 
 def known_multiple(solution: Solution, axis: str) -> int:
-    """A number that is sure to divide this size."""
+    """Return a number that is sure to divide this size."""
     facts = (
         value for subject, relation, value in solution.requires if subject == axis and relation in ("multiple", "==")
     )
@@ -50,7 +50,7 @@ def required_scalars(solution: Solution) -> dict[str, float]:
 
 
 def with_known_multiples(problem_type: ProblemType, solution: Solution) -> ProblemType:
-    """`problem_type` with the longer whole vectors that the required sizes allow."""
+    """Return `problem_type` with the longer whole vectors that the required sizes allow."""
     tensors = {}
     for name, tensor in problem_type.tensors.items() if solution.requires and not problem_type.contraction else ():
         length = known_multiple(solution, tensor.fastest)
@@ -136,7 +136,7 @@ def check_problem(solution: Solution, problem: Problem, strides: Mapping[str, St
 
 
 def restricts_calls(solution: Solution) -> bool:
-    """Whether `check_call` has anything to check."""
+    """Say whether `check_call` has anything to check."""
     return any(subject in _OF_A_CALL for subject, _, _ in requirements(solution))
 
 
@@ -154,7 +154,7 @@ def check_call(
 
 
 def conforming(problem: Problem, solution: Solution) -> Problem:
-    """A dense problem of the same type, with sizes near these, that meets the requirements on sizes."""
+    """Return a dense problem of the same type, with sizes near these, that meets the requirements on sizes."""
 
     def candidates(axis: str, own: list[Requirement]) -> Iterator[int]:
         step = math.lcm(known_multiple(solution, axis), problem.type.k_multiple if axis == "k" else 1)

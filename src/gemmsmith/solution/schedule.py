@@ -28,7 +28,10 @@ class Schedule:
     counters: int
 
     def arguments(self, problem: Problem, solution: Solution) -> dict[str, int]:
-        """What kernels are told, by name. Whatever the host can work out is ready-made, to shorten their start."""
+        """Return what kernels are told, by name.
+
+        Whatever the host can work out is ready-made, to shorten their start.
+        """
         total, workers = self.split_tiles * self.chunks, larger(self.workers, 1)
         share, longer = (ceil_div(total, workers), 0) if solution.stream_k == 1 else divmod(total, workers)
         flipped = solution.mapping < 0

@@ -71,7 +71,7 @@ class Tiling(EpilogueGeometry):
         return scheme_for(self.asked_type, self.solution.emulate_tf32)
 
     def multiplied(self, problem: Problem) -> Problem:
-        """The product that the main loop makes for this one of the caller's."""
+        """Return the product that the main loop makes for this one of the caller's."""
         if self.reordering:
             return self.reordering.problem(problem)
         return problem_of_pieces(problem, self.scheme) if self.scheme and not problem.type.promotes_sums else problem
@@ -99,7 +99,7 @@ class Tiling(EpilogueGeometry):
         return self.problem_type
 
     def decodes_once(self, side: str) -> bool:
-        """Whether an auxiliary kernel dequantises this operand into the workspace."""
+        """Say whether an auxiliary kernel dequantises this operand into the workspace."""
         return bool(self.solution.of("pack", side)) and self.multiplied_as.dequantizes(side)
 
     @cached_property
@@ -131,7 +131,7 @@ class Tiling(EpilogueGeometry):
         return nearest
 
     def _dot_product(self) -> MatrixInstruction | None:
-        """The target's instruction, if it has one, for as many K values as are interleaved."""
+        """Return the target's instruction, if it has one, for as many K values as are interleaved."""
         shape = (1, 1, self.solution.k_interleave, 1)
         return next(
             (each for each in lane_instructions_for(self.problem_type, self.target) if each.shape == shape), None
@@ -146,7 +146,7 @@ class Tiling(EpilogueGeometry):
         return side == self.instruction_sides[0]
 
     def multiplied_type(self, side: str) -> DType:
-        """The type in which the instruction takes this operand."""
+        """Return the type in which the instruction takes this operand."""
         if self.problem_type.acc_type.kind == "complex":
             return self.problem_type.acc_type
         return self.instruction.a_type if self._is_first(side) else self.instruction.b_type
@@ -174,7 +174,7 @@ class Tiling(EpilogueGeometry):
         return {name: self._routed(self._planned(name)) for name in names}
 
     def _planned(self, name: str) -> OperandPlan:
-        """All of a plan that is the same in every loop."""
+        """Return all of a plan that is the same in every loop."""
         kernel_type, solution = self.kernel_type, self.solution
         side, tensor = kernel_type.operand_of(name), kernel_type.tensors[name]
         is_values = name == side
@@ -206,7 +206,7 @@ class Tiling(EpilogueGeometry):
         return frozenset(name for name, is_needed in needed.items() if is_needed)
 
     def _routed(self, plan: OperandPlan) -> OperandPlan:
-        """The plan with this loop's transport."""
+        """Return the plan with this loop's transport."""
         raise NotImplementedError
 
     @cached_property
@@ -220,7 +220,7 @@ class Tiling(EpilogueGeometry):
         return {name: plan for name, plan in found.items() if plan and name in self.kernel_type.tensors}
 
     def has_edge(self, axis: str) -> bool:
-        """Whether a tile may reach past the end of this axis."""
+        """Say whether a tile may reach past the end of this axis."""
         extent = self.solution.tile(axis) * (1 if axis == "k" else int(self.solution.of("cluster", axis)))
         return known_multiple(self.solution, axis) % extent != 0
 
@@ -237,7 +237,7 @@ class Tiling(EpilogueGeometry):
         return Tensor(stored_as(dtype), axes, whole=dtype.bytes)
 
     def span(self, axis: str) -> int:
-        """The instruction's extent along the tile's `axis`."""
+        """Return the instruction's extent along the tile's `axis`."""
         blocks = self.solution.blocks_m if axis == "m" else self.instruction.blocks // self.solution.blocks_m
         return self._block_span(axis) * blocks
 
@@ -268,7 +268,7 @@ class Tiling(EpilogueGeometry):
         return self.team_threads * self.solution.local_split
 
     def _placed(self, layout: Layout, axes: str) -> Layout:
-        """An instruction's layout on the tile's axes, followed by the digits for repeats and workers."""
+        """Return an instruction's layout on the tile's axes, followed by the digits for repeats and workers."""
         layout = layout.renamed({"m": "n", "n": "m"}) if self.solution.swap else layout
         if self.instruction.blocks > 1:  # Blocks that differ only along an axis that an operand lacks hold copies.
             along_m, along_n = ((axis if axis in axes else "", self._block_span(axis)) for axis in "mn")
@@ -312,7 +312,7 @@ class Tiling(EpilogueGeometry):
         return replace(layout, thread=(*layout.thread, Digit("", self.solution.local_split)))
 
     def factor(self, side: str) -> Layout:
-        """One instruction's depth of an operand, for one team."""
+        """Return one instruction's depth of an operand, for one team."""
         return self._placed(self.instruction.a if self._is_first(side) else self.instruction.b, AXIS_OF[side])
 
     @property

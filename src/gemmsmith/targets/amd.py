@@ -86,7 +86,7 @@ class AmdTarget(Target):
 
 
 def with_features(target: AmdTarget, features: list[str]) -> AmdTarget:
-    """For a target id such as gfx942:sramecc+:xnack-. A feature that is left out means "either"."""
+    """Return the target for a target id such as gfx942:sramecc+:xnack-. A feature that is left out means "either"."""
     for feature in features:
         if feature[:-1] not in target.switches or feature[-1] not in "+-":
             valid = ", ".join(switch + sign for switch in target.switches for sign in "+-")

@@ -52,7 +52,7 @@ class Hazards:
 
     @staticmethod
     def beside_matrix(instruction: MatrixInstruction) -> int:
-        """Where the target `coexecutes`: the vector instructions that may run before this one has finished."""
+        """Return the vector instructions that may run before this one has finished, where the target `coexecutes`."""
         return 0 if instruction.a_type.bits == 32 else instruction.cycles // (4 if instruction.is_sparse else 2)
 
 

@@ -90,7 +90,7 @@ def _row(
 
 
 def _longest_run(dtype: DType) -> int:
-    """The neighbours along K that one lane holds: 16 bytes of them, or a whole block of the types below 8 bits."""
+    """Count the neighbours along K that one lane holds: 16 bytes, or a whole block of the types below 8 bits."""
     return 128 // dtype.bits if dtype.bits >= 8 else MX_DEPTH
 
 
@@ -128,7 +128,7 @@ def _mfma(suffix: str, size: int, k: int, blocks: int, types: Types, cycles: int
 
 
 def _single(suffix: str, k: int, a: DType, cycles: int, b: DType | None = None) -> Rows:
-    """The 16 x 16 x k instruction, and the 32 x 32 one of half the depth."""
+    """Return the 16 x 16 x k instruction, and the 32 x 32 one of half the depth."""
     types = (a, b or a)
     return _mfma(suffix, 16, k, 1, types, cycles), _mfma(suffix, 32, k // 2, 1, types, 2 * cycles)
 
@@ -143,7 +143,7 @@ def _doubles(suffix: str, cycles: int) -> Rows:
 
 
 def _mfma_formats() -> Iterator[MatrixInstruction]:
-    """One opcode for all pairs; two fields name the formats. It runs twice as fast if neither has 8 bits."""
+    """Yield one opcode for all pairs; two fields name the formats. It runs twice as fast if neither has 8 bits."""
     for a, b in _FORMAT_PAIRS:
         codes = {"cbsz": [*_FORMATS].index(a), "blgp": [*_FORMATS].index(b)}
         modifiers = " ".join(f"{name}:{code}" for name, code in codes.items() if code)
@@ -325,7 +325,7 @@ def _dot(mnemonic: str, dtype: DType, lanes: int) -> MatrixInstruction:
 
 
 def packed(dtype: DType, lanes: int) -> MatrixInstruction:
-    """Two rows times two columns, as one packed multiply-add for each column. Halves lie two to a register."""
+    """Return two rows times two columns, as one packed multiply-add for each column. Halves lie two to a register."""
     factor, d = Layout(register=(Digit("m", 2),)), Layout(register=(Digit("m", 2), Digit("n", 2)))
     row = _row(f"v_pk_fma_{dtype}", (2, 1, 1), (dtype, dtype), [factor] * 2, d, cycles=2 * lanes // 32)
     return replace(row, acc_type=dtype)

@@ -45,7 +45,7 @@ def coordinate(digits: Sequence[Digit], index: Any, axis: str) -> Any:
 
 
 def divide(digits: Sequence[Digit], size: int) -> tuple[Digits, Digits] | None:
-    """The digits that count up to `size`, and the rest; None if the cut would fall unevenly within one."""
+    """Return the digits that count up to `size`, and the rest; None if the cut would fall unevenly within one."""
     low, high = list[Digit](), [digit for digit in digits if digit.size > 1]
     while size > 1:
         taken = math.gcd(high[0].size, size) if high else 0
@@ -89,7 +89,7 @@ class Layout:
         return {}
 
     def offsets(self, axis: str) -> list[int]:
-        """For each register, how far along `axis` it lies from the thread's origin."""
+        """Return, for each register, how far along `axis` it lies from the thread's origin."""
         if axis not in self._offsets:
             offsets = [0]
             for digit in self.register:
@@ -99,11 +99,11 @@ class Layout:
         return self._offsets[axis]
 
     def origin(self, axis: str, thread: Any) -> Any:
-        """Where a thread's first register lies along `axis`."""
+        """Return where a thread's first register lies along `axis`."""
         return coordinate(self.thread, thread, axis)
 
     def run(self, axis: str) -> int:
-        """The longest vector along `axis`, a power of two, that one thread holds."""
+        """Return the longest vector along `axis`, a power of two, that one thread holds."""
         length = 1
         for digit in sorted(self.register, key=lambda digit: digit.step):
             if digit.axis == axis and digit.step == length:

@@ -88,7 +88,7 @@ def _mma_sync(cycles: int) -> tuple[MatrixInstruction, ...]:
 
 
 def _geforce_instructions(*, short_fp8_sums: bool) -> tuple[MatrixInstruction, ...]:
-    """At a GeForce card's rates: sums in f32 run at half the speed of integers, and f64 barely runs."""
+    """Give them a GeForce card's rates: sums in f32 run at half the speed of integers, and f64 barely runs."""
     floats = (_mma(16, k, dtype, F32, 32) for k, dtype in ((16, F16), (16, BF16), (8, TF32)))
     fp8 = (_mma(16, 32, a, F32, 32, b) for a in (E4M3, E5M2) for b in (E4M3, E5M2))
     return (
@@ -183,14 +183,14 @@ NVIDIA_TARGETS = (SM80, SM89, SM90A, SM120)
 
 
 def runs_cubin(capability: tuple[int, int], target: Target) -> bool:
-    """Whether a card can load the target's binaries. They serve later cards of their own major version too."""
+    """Say whether a card can load the target's binaries. They serve later cards of their own major version too."""
     if target.least_capability is None:
         return capability == target.capability
     return capability[0] == target.capability[0] and capability >= target.capability
 
 
 def targets_for(capability: tuple[int, int]) -> list[Target]:
-    """Those that a card can run, the best first. Where no binary fits, the driver compiles the PTX."""
+    """Return the targets that a card can run, the best first. Where no binary fits, the driver compiles the PTX."""
     native = [each for each in reversed(NVIDIA_TARGETS) if runs_cubin(capability, each)]
     portable = [each for each in NVIDIA_TARGETS if each.least_capability and capability >= each.least_capability]
     return list(dict.fromkeys(native + portable))

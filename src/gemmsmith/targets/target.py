@@ -80,7 +80,7 @@ class MatrixInstruction:
 
 @functools.cache
 def multiply_add(dtype: DType, lanes: int) -> MatrixInstruction:
-    """A fused multiply-add, as the 1 x 1 x 1 instruction of a single thread."""
+    """Return a fused multiply-add, as the 1 x 1 x 1 instruction of a single thread."""
     nothing = Layout()
     return MatrixInstruction(
         mnemonic="", m=1, n=1, k=1, a_type=dtype, b_type=dtype, acc_type=dtype, a=nothing, b=nothing, d=nothing,

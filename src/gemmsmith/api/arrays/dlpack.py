@@ -124,7 +124,7 @@ class Exported(Library):
         return span.address, facts
 
     def maker(self, like: Any) -> Callable[..., Any]:
-        """Gives a function that calls one of the library's array makers, on the device of `like`."""
+        """Give a function that calls one of the library's array makers, on the device of `like`."""
         if not hasattr(like, "__array_namespace__"):
             raise InvalidInput(f"gemmsmith cannot make {self.name} arrays; pass out=, and arrays for every scale")
         namespace, device = like.__array_namespace__(), like.device

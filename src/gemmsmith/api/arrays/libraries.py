@@ -29,7 +29,7 @@ class Library:
     plain_types: tuple[type, ...] = (np.ndarray,)
 
     def read(self, array: Any) -> tuple[int, Facts]:
-        """The address, and all else that `span` depends on or refuses for. Every call pays for this."""
+        """Return the address, and all else that `span` depends on or refuses for. Every call pays for this."""
         address = array.ctypes.data
         return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & LOW_BITS)
 
@@ -46,7 +46,7 @@ class Library:
         )
 
     def allocator(self, span: Span, like: Any) -> Callable[[], tuple[Any, int]]:
-        """Makes dense, aligned arrays on the device of `like`, and gives each with its address."""
+        """Make dense, aligned arrays on the device of `like`, and give each with its address."""
 
         def allocate() -> tuple[Any, int]:
             try:
@@ -68,18 +68,21 @@ class Library:
         return None
 
     def stream(self, place: str) -> Callable[[], int]:
-        """Gives the stream on which to launch."""
+        """Give the stream on which to launch."""
         return lambda: 0
 
     def finished(self, written: Sequence[Any], device: Device) -> None:
         """Called after the launches, if the caller supplied outputs or `must_finish` is set."""
 
     def from_host(self, values: Array, like: Any) -> Any:
-        """A small array on the device of `like`."""
+        """Return a small array on the device of `like`."""
         return values
 
     def as_offsets(self, array: Any) -> Any:
-        """As contiguous 32-bit integers; the array itself if it is so already, or if it holds no integers."""
+        """Return the array as contiguous 32-bit integers.
+
+        One that is so already, or holds no integers, stays as it is.
+        """
         if array.dtype.kind not in "iu" or (array.dtype == np.int32 and array.flags.c_contiguous):
             return array
         return np.ascontiguousarray(array.astype(np.int64).clip(-1, 2**31 - 1), np.int32)

@@ -19,7 +19,7 @@ PIECE_ROWS = 128  # A piece has a multiple of these, so that it cuts no block of
 
 
 def in_module(name: str, array: Any) -> tuple[Any, Any]:
-    """The module, and the array without its autograd history."""
+    """Return the module, and the array without its autograd history."""
     library = library_of(name, array)
     if library is NUMPY:
         return np, np.asarray(array)
@@ -29,7 +29,7 @@ def in_module(name: str, array: Any) -> tuple[Any, Any]:
 
 
 def readable(name: str, array: Any) -> tuple[Any, Any, Span]:
-    """The same, and the array's facts."""
+    """Return the module, the array without its autograd history, and its span."""
     xp, array = in_module(name, array)
     return xp, array, library_of(name, array).span(name, array)
 
@@ -64,7 +64,7 @@ def pieces(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
 
 
 def first_position(is_wrong: Any, piece: tuple[slice, ...], xp: Any) -> list[int] | None:
-    """In the whole array. On a GPU this waits for the device."""
+    """Return the first such position in the whole array. On a GPU this waits for the device."""
     if not is_wrong.any():
         return None
     within = np.unravel_index(int(converted(is_wrong, xp.uint8).argmax()), tuple(is_wrong.shape))
@@ -72,6 +72,6 @@ def first_position(is_wrong: Any, piece: tuple[slice, ...], xp: Any) -> list[int
 
 
 def index_text(position: list[Any], axis: int) -> str:
-    """A position that has K last, as it is written for an array whose K is `axis`."""
+    """Return a position that has K last, as it is written for an array whose K is `axis`."""
     ordered = position if axis == -1 else [*position[:-2], position[-1], position[-2]]
     return f"[{', '.join(map(str, ordered))}]"

@@ -27,7 +27,7 @@ class Span:
 
     @staticmethod
     def dense(dtype: DType, shape: tuple[int, ...], place: str) -> "Span":
-        """A row-major array that is yet to be allocated."""
+        """Return a row-major array that is yet to be allocated."""
         strides = tuple(
             math.prod(max(size, 1) for size in shape[axis + 1 :]) * dtype.bytes for axis in range(len(shape))
         )
@@ -49,13 +49,13 @@ class Span:
         return tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
 
     def with_axis(self, position: int) -> "Span":
-        """With an axis of length one before the last `position` axes."""
+        """Return the span with an axis of length one before the last `position` axes."""
         at = max(0, len(self.shape) - position)
         shape, strides = self.shape, self.strides
         return replace(self, shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
     def at(self, address: int) -> Array:
-        """A NumPy view of this layout at `address`. Only host memory may be read through it."""
+        """Return a NumPy view of this layout at `address`. Only host memory may be read through it."""
         if not self.size:
             return np.empty(self.shape, self.dtype.numpy)
         layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.bytes}"}

@@ -35,7 +35,7 @@ _NUMBER_TYPES = frozenset(
 
 
 def key_of(arguments: Arguments, addresses: dict[str, int]) -> tuple[Any, ...]:
-    """Fills `addresses` on the way."""
+    """Fill `addresses` on the way."""
     key: list[object] = [*arguments]
     for name, value in arguments.items():
         if value is None or type(value) is str:
@@ -68,7 +68,7 @@ def _frozen(value: Any) -> object:
 
 
 def _unwrapping(inner: Shortcut, names: frozenset[str]) -> Shortcut:
-    """For wrapped operands that come apart into these names."""
+    """Return a shortcut for wrapped operands that come apart into these names."""
 
     def attempt(a: Any, b: Any, options: Any) -> Any:
         parts = parts_of(a, b)
@@ -144,7 +144,7 @@ class Routines:
                 self.shortcuts[label] = [made, *self.shortcuts.get(label, ())][:SHORTCUTS_TRIED]
 
     def find(self, arguments: Arguments, operands: Sequence[str]) -> tuple[Routine, Arguments, dict[str, int]]:
-        """The slow path. It also gives the arguments as the routine takes them, and their addresses."""
+        """Find the routine by the slow path, and return it with the arguments as it takes them, and their addresses."""
         arguments = with_readable_orders(flattened(arguments))
         arguments |= parts_of(arguments["a"], arguments["b"])
         if not arguments.keys().isdisjoint(_CONVERTED):

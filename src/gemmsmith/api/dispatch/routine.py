@@ -97,7 +97,7 @@ class Routine:
         return arrays["out"]
 
     def _distances(self, arguments: Arguments) -> list[tuple[str, str, str, str, int, int]]:
-        """For each output and other array: between which differences of address their ranges of bytes meet."""
+        """List, for each output and other array, the differences of address between which their bytes meet."""
         reach = {name: span.reach for name, span in self.lowered.spans.items() if span.size and name in arguments}
         return [
             (output, other, ROLES[output], ROLES[other], reach[other][0] - high, reach[other][1] - low)

@@ -23,7 +23,7 @@ _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)  # It is privat
 
 
 def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) -> Shortcut | None:
-    """For calls like this one. They supply a, b and the names in `passed`; the other arguments stay as they are."""
+    """Make a shortcut for calls like this one, which supply a, b and the names in `passed`, and change nothing else."""
     arrays = [name for name, value in arguments.items() if name in ROLES and value is not None]
     supplied, kept = [name for name in arrays if name in passed], [n for n in arrays[2:] if n not in passed]
     settings = [(name, value) for name, value in passed.items() if name not in arrays]

@@ -69,7 +69,7 @@ class Fused:
         return replace(self, trace=replace(self.trace, results=results), formulas=None)
 
     def label(self, name: str) -> str:
-        """What the user calls one of the flat arguments."""
+        """Return what the user calls one of the flat arguments."""
         labels = {ours: f"epilogue_args[{label!r}]" for label, ours in self.names.items()}
         for position, result in enumerate(self.trace.results):
             where = f"out[{position}]" if self.trace.is_tuple else "out"

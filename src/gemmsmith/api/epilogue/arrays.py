@@ -66,7 +66,7 @@ class Line(NamedTuple):
 
 
 def at_line(line: Line | None, text: str, kind: type[Error] = Unsupported) -> Error:
-    """The error that gives this reason, followed by the line."""
+    """Return the error that gives this reason, followed by the line."""
     if line is None:
         return kind(text)
     return kind(f"{text}\n  {line.file}, line {line.number}: {linecache.getline(*line).strip()}".removesuffix(": "))
@@ -109,7 +109,7 @@ class Traced:
         return reading.known[key][0]
 
     def broadcast_at(self, index: Index, shape: Shape, reading: "Reading") -> Expr:
-        """Its element at `index` of the larger `shape`."""
+        """Return its element at `index` of the larger `shape`."""
         first = len(shape) - self.ndim
         pairs = zip(index[first:], self.shape, shape[first:], strict=True)
         return self.at(tuple(each if size == full else 0 for each, size, full in pairs), reading)

@@ -33,7 +33,7 @@ def _is_library(module: object) -> bool:
 
 
 def identity_of(value: Any, nesting: int = 0) -> Any:
-    """A key that is equal for two values only if a function would compute the same from both."""
+    """Return a key that is equal for two values only if a function would compute the same from both."""
     kind = type(value)
     if kind in _PLAIN or isinstance(value, np.ufunc | np.dtype | _NUMPY_FUNCTION):
         return kind, value

@@ -51,14 +51,14 @@ class Reading:
         self.reductions: dict[tuple[Fold, str, tuple[Node, ...], tuple[int, ...]], tuple[str, Reduction]] = {}
 
     def pairings(self, places: int) -> list[int]:
-        """The distances at which that many pairs might lie, the likeliest first."""
+        """Return the distances at which that many pairs might lie, the likeliest first."""
         runs = {span // halves for span in self.spans for halves in (1, 2)} | {1}
         fitting = sorted((run for run in runs if 0 < run < places and places % run == 0), reverse=True)
         as_the_product = [self.pairs.pairs] if self.pairs.pairs in fitting else []
         return list(dict.fromkeys([*as_the_product, HALVES, *fitting]))
 
     def parts(self, matrix: Traced, rows: Index) -> tuple[Columns, tuple[Expr, ...]]:
-        """The expressions for all the columns of an array whose last axis counts them."""
+        """Return the expressions for all the columns of an array whose last axis counts them."""
         width = matrix.shape[-1]
         if width == self.places:
             return Columns(), (matrix.at((*rows, self._place), self),)
@@ -74,7 +74,7 @@ class Reading:
         raise first or Mismatch(None, f"a result with {width} columns cannot come from a product with {self.product.n}")
 
     def _part(self, columns: Columns, wanted: Any) -> int | None:
-        """The part that lies in these columns."""
+        """Return the part that lies in these columns."""
         wanted = np.broadcast_to(wanted, self.places)
         parts = range(columns.parts)
         return next((p for p in parts if np.array_equal(wanted, columns.at(self._place, p, self.places))), None)
@@ -90,7 +90,7 @@ class Reading:
         return 0 if size == 1 else position
 
     def sum(self, index: Index) -> Expr:
-        """An element of the product, which has the axes (*batch, M, N)."""
+        """Return an element of the product, which has the axes (*batch, M, N)."""
         product = self.product
         self._check_rows(index[:-1], (*product.batch, product.m), None)
         if (part := self._part(self.pairs, self._columns(index[-1], product.n, None))) is None:
@@ -98,7 +98,7 @@ class Reading:
         return named(part_name("acc", part))
 
     def reduction(self, fold: Fold, kept: str, matrix: Traced, index: Index, line: Line | None) -> Expr:
-        """An element of a reduction, which has the axes (*batch, M, 1) or (*batch, 1, columns)."""
+        """Return an element of a reduction, which has the axes (*batch, M, 1) or (*batch, 1, columns)."""
         product = self.product
         self._check_rows(index[:-1], (*product.batch, product.m if kept == "m" else 1), line)
         if kept == "m":
@@ -111,7 +111,7 @@ class Reading:
         return named(self.reductions.setdefault((fold, kept, steps.nodes, roots), new)[0])
 
     def _placed(self, shape: Shape, index: Index) -> tuple[Placement, Any]:
-        """How an array lies that is read at this index, and which of its columns are read."""
+        """Return how an array lies that is read at this index, and which of its columns are read."""
         rows: list[int | None] = [None] * len(self.product.rows)
         axes: list[int] = []
         wanted: Any = 0
@@ -124,7 +124,7 @@ class Reading:
         return Placement(tuple(rows), tuple(axes)), wanted
 
     def _orders(self, width: int) -> Iterator[Columns]:
-        """The ways in which an input with that many columns might serve the places."""
+        """Yield the ways in which an input with that many columns might serve the places."""
         if width == self.places:
             yield Columns()
         if width == 2 * self.places:

@@ -48,7 +48,7 @@ class Product:
         return tuple(Row(axis) for axis in range(len(self.batch) + 1))
 
     def as_matrix(self, x: Traced) -> Traced | None:
-        """With the axes (*batch, M, columns), if it has the product's rows."""
+        """Return `x` with the axes (*batch, M, columns), if it has the product's rows."""
         if x.shape[: len(self.leading)] != self.leading:
             return None
         return reshape(x, (*self.batch, self.m, math.prod(x.shape[len(self.leading) :])))
@@ -72,7 +72,10 @@ class Call:
     picks: list[Pick] = field(default_factory=list)
 
     def size(self, value: float) -> Traced:
-        """A number that follows from the shapes. It is passed at run time, so that other shapes share the kernel."""
+        """Return a number that follows from the shapes.
+
+        It is passed at run time, so that other shapes share the kernel.
+        """
         if self.numbers == MAX_ARGUMENTS:
             raise Unsupported(f"an epilogue takes up to {MAX_ARGUMENTS} numbers, counting one for each mean and pick")
         name = NUMBER_NAMES[self.numbers]
@@ -162,7 +165,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
 
 
 def picked_by_rows(x: Traced, key: Any) -> Any:
-    """`x[numpy.arange(M), index]`, or None if the key is not of that form."""
+    """Return `x[numpy.arange(M), index]`, or None if the key is not of that form."""
     is_pair = isinstance(key, tuple) and len(key) == x.ndim == 2 and isinstance(key[1], Traced)
     if not (is_pair and isinstance(key[0], np.ndarray) and np.array_equal(key[0], np.arange(len(x)))):
         return None

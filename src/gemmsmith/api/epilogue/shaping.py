@@ -28,12 +28,12 @@ class Mismatch(Exception):
 
 
 def shape_only(shape: Shape) -> Any:
-    """An array that takes no memory, on which NumPy works out shapes and refuses bad arguments."""
+    """Return an array that takes no memory, on which NumPy works out shapes and refuses bad arguments."""
     return np.broadcast_to(np.int8(0), shape)
 
 
 def _column(position: Any, size: int, line: Line | None) -> Any:
-    """An index that is to be computed with, and so cannot be a row's."""
+    """Return an index that is to be computed with, and so cannot be a row's."""
     if not isinstance(position, Row):
         return position
     if size == 1:
@@ -42,7 +42,10 @@ def _column(position: Any, size: int, line: Line | None) -> Any:
 
 
 def _moved(x: Traced, shape: Shape, source: Callable[[Index], Index], *, takes_columns: bool = False) -> Traced:
-    """`x` in another shape. If it `takes_columns`, it is the line to blame when they turn out not to be pairs."""
+    """Return `x` in another shape.
+
+    If it `takes_columns`, it is the line to blame when they turn out not to be pairs.
+    """
     line = Line.current()
 
     def element(index: Index, reading: "Reading") -> Expr:
@@ -96,7 +99,7 @@ def getitem(x: Traced, key: Any) -> Traced:
 
 
 def _matching_axes(new: Shape, old: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements in both shapes. Axes of length 1 may be left out."""
+    """Yield the shortest runs of axes that hold the same elements in both shapes. Axes of length 1 may be left out."""
     same = next((axis for axis, (x, y) in enumerate(zip(new, old, strict=False)) if x != y), min(len(new), len(old)))
     yield from (([axis], [axis]) for axis in range(same))
     left = [[axis for axis in range(same, len(shape)) if shape[axis] != 1] for shape in (new, old)]
@@ -127,7 +130,7 @@ def reshape(x: Traced, shape: Any) -> Traced:
 
 
 def _completed(sizes: Sequence[int], x: Traced) -> Shape:
-    """With the size that -1 stands for."""
+    """Return the shape, with the size that -1 stands for."""
     rest = math.prod(size for size in sizes if size != -1)
     missing = x.size // rest if rest and -1 in sizes else -1
     missing = operator.index(missing) if -1 in sizes[1:] else missing  # Only a first axis is likely to count rows.

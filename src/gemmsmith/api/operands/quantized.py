@@ -85,12 +85,15 @@ class Quantized(Operand):
         *,
         group_size: int | None = None,
     ) -> "Quantized":
-        """The (N, K) weights of a GPTQ layer. `version` is 1 for the checkpoint format "gptq", and 2 for "gptq_v2"."""
+        """Return the (N, K) weights of a GPTQ layer.
+
+        `version` is 1 for the checkpoint format "gptq", and 2 for "gptq_v2".
+        """
         return _read_checkpoint("gptq", qweight, qzeros, scales, g_idx, bits, version, group_size)
 
     @classmethod
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group_size: int | None = None) -> "Quantized":
-        """The (N, K) weights of an AWQ layer in its GEMM layout."""
+        """Return the (N, K) weights of an AWQ layer in its GEMM layout."""
         return _read_checkpoint("awq", qweight, qzeros, scales, group_size)
 
     @classmethod
@@ -114,17 +117,17 @@ class Quantized(Operand):
 
     @classmethod
     def from_gpt_oss(cls, blocks: Any, scales: Any) -> "Quantized":
-        """The (E, N, K) mxfp4 weights of gpt-oss's experts."""
+        """Return the (E, N, K) mxfp4 weights of gpt-oss's experts."""
         return _read_checkpoint("gpt_oss", blocks, scales)
 
     @classmethod
     def from_modelopt(cls, weight: Any, weight_scale: Any, weight_scale_2: Any) -> "Quantized":
-        """The (N, K) nvfp4 weights that NVIDIA's Model Optimizer writes, whose global scale multiplies."""
+        """Return the (N, K) nvfp4 weights that NVIDIA's Model Optimizer writes, whose global scale multiplies."""
         return _read_checkpoint("modelopt", weight, weight_scale, weight_scale_2)
 
     @classmethod
     def from_deepseek(cls, weight: Any, weight_scale_inv: Any) -> "Quantized":
-        """The (N, K) fp8 weights of DeepSeek and Qwen, in blocks of 128 x 128. The scale multiplies."""
+        """Return the (N, K) fp8 weights of DeepSeek and Qwen, in blocks of 128 x 128. The scale multiplies."""
         return _read_checkpoint("deepseek", weight, weight_scale_inv)
 
     def _beside(self, side: str, other: Any) -> tuple[Any, Any]:

@@ -10,13 +10,13 @@ _modules = sys.modules
 
 
 def is_compiling() -> bool:
-    """Whether Dynamo is reading this code, rather than Python running it."""
+    """Say whether Dynamo is reading this code, rather than Python running it."""
     torch = _modules.get("torch")
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def is_watched(*arguments: Any) -> bool:
-    """Whether a call with these arguments must go through the dispatcher."""
+    """Say whether a call with these arguments must go through the dispatcher."""
     if (torch := _modules.get("torch")) is None:
         return False
     if torch.compiler.is_dynamo_compiling():

@@ -34,7 +34,7 @@ Layouts = Sequence[Layout]
 
 
 def needs_operator(arguments: Sequence[Any]) -> bool:
-    """For a call that Python is running while some mode is on."""
+    """Say whether the operator is needed, for a call that Python is running while some mode is on."""
     tensors = [array for each in tree_leaves(arguments) if isinstance(array := stored_array(each), Tensor)]
     is_traced = _C._len_torch_dispatch_stack() or _len_torch_dispatch_stack_pre_dispatch() or _C._is_tracing()
     return bool(tensors) and bool(is_traced or has_tangent(tensors))
@@ -71,7 +71,7 @@ def _called(function: str, arguments: Sequence[Any], options: Mapping[str, Any])
 
 
 def _described(call: Tree, tensors: list[Tensor], written: list[Tensor], numbers: list[Any]) -> tuple[str, Tree, int]:
-    """The call as text, the tree of its results, and how many of those are new."""
+    """Return the call as text, the tree of its results, and how many of those are new."""
     text = as_text(call)
     tree, layouts, _ = _outcome(text, tensors, numbers, written)
     return text, tree, len(layouts)

@@ -56,7 +56,7 @@ def follow_policies_for_products(operator: Any, products: Callable[..., Sequence
 
 
 def _stock_call(product: Product, like: Tensor) -> tuple[Any, ...]:
-    """The operator and its arguments, which have the right shapes and no memory."""
+    """Return the operator and its arguments, which have the right shapes and no memory."""
     m, n, k, has_bias = product
     bias, a, b = (torch.empty(shape, dtype=like.dtype, device="meta") for shape in ((n,), (m, k), (k, n)))
     return (torch.ops.aten.addmm.default, bias, a, b) if has_bias else (torch.ops.aten.mm.default, a, b)

@@ -17,7 +17,7 @@ _outcome = threading.local()
 
 
 def while_compiling(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, which gives constants. Under Dynamo it gets fake tensors and symbolic numbers."""
+    """Return `function(*arguments)`, which gives constants. Under Dynamo it gets fake tensors and symbolic numbers."""
     if not torch.compiler.is_dynamo_compiling():
         return function(*arguments)
     from torch._dynamo.comptime import comptime
@@ -40,7 +40,7 @@ _result._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _value(variable: Any, tracer: Any, is_captured: bool = False) -> Any:
-    """What Dynamo's `variable` stands for, with a guard that compiles again if a later call has something else."""
+    """Return what Dynamo's `variable` stands for. A guard compiles again if a later call has something else."""
     from torch._dynamo import variables
     from torch._dynamo.guards import GuardBuilder, install_guard
 

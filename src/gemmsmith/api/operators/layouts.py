@@ -55,7 +55,7 @@ class Layout:
         return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
 
     def holding(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or if it lies otherwise a copy."""
+        """Return `tensor`, or if it lies otherwise a copy."""
         if tensor.stride() == self.steps:
             return tensor
         if all(

@@ -73,7 +73,7 @@ def product_results(call: Tree, leaves: Mapping[str, list[Any]]) -> Outcome:
 def _moving_with(
     names: Sequence[str], call: Tree, leaves: Mapping[str, list[Any]], traced: dict[str, int], outcome: Outcome
 ) -> list[tuple[int, int]] | None:
-    """The results' axes whose sizes are that of these symbols, if they have no other effect."""
+    """Return the results' axes whose sizes are that of these symbols, if they have no other effect."""
     found, before = [], traced[names[0]]
     for step in _STEPS:
         try:
@@ -143,7 +143,7 @@ def _concrete(call: Tree, leaves: Mapping[str, list[Any]], values: Mapping[str, 
 
 
 def _lowered(arguments: Arguments) -> tuple[Any, Lowered]:
-    """The call's result, in layouts."""
+    """Return the call's result, in layouts."""
     outlined = {name: _outlined(name, value, arguments) for name, value in arguments.items()}
     operands = [name for name in ("a", "b", "offsets", "subscripts", "sizes") if name in arguments]
     flat = given(fused_arguments(outlined | parts_of(outlined["a"], outlined["b"])), operands)
@@ -174,7 +174,7 @@ def _fused_result(result: Result, spans: Mapping[str, Span]) -> Layout | Quantiz
 
 
 def _outlined(name: str, value: Any, arguments: Arguments) -> Any:
-    """What lowering would be given, once lists and numbers had become arrays and weights had been decoded."""
+    """Return what lowering would be given, once lists and numbers had become arrays and weights had been decoded."""
     if name == "offsets" and value is not None:
         return _Array.of(value.shape if isinstance(value, Layout) else [len(value)], torch.int32)
     if name == "rows" and isinstance(value, list | tuple | range):

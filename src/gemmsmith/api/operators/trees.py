@@ -54,7 +54,7 @@ def flattened(value: Any, leaves: Mapping[str, list[Any]], kind: str = "tensor",
 
 
 def rebuilt(tree: Tree, leaves: Mapping[str, Sequence[Any]], *, is_checked: bool = True) -> Any:
-    """The inverse of `flattened`. Only wrappers of real arrays can be checked."""
+    """Return the inverse of `flattened`. Only wrappers of real arrays can be checked."""
     kind, *parts = tree
     if kind in leaves:
         return leaves[kind][parts[0]]

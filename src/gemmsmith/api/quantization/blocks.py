@@ -124,7 +124,7 @@ def _elementwise(x: Any, format: str, axis: int) -> Quantized:
 
 
 def dequantize(x: Quantized) -> Any:
-    """Each element times its scale, as float32 of the same library and device."""
+    """Return each element times its scale, as float32 of the same library and device."""
     if not isinstance(x, Quantized):
         raise InvalidInput(f"x is a {type(x).__name__}; pass a gemmsmith.Quantized")
     if is_watched(x):
@@ -163,7 +163,7 @@ def _in_blocks(piece: tuple[slice, ...], scaling: str) -> tuple[slice, ...]:
 
 
 def _blocks(x: Any, scaling: str, xp: Any) -> Any:
-    """As f32, filled up with zeros, with the axes (..., block of rows, row, block of K, k)."""
+    """Return `x` as f32, filled up with zeros, with the axes (..., block of rows, row, block of K, k)."""
     (*batch, m, k), (_, depth, rows) = x.shape, SCALINGS[scaling]
     padded = xp.zeros((*batch, round_up(m, rows), round_up(k, depth)), dtype=xp.float32, device=x.device)
     padded[..., :m, :k] = x
@@ -175,7 +175,10 @@ def _matrix(blocks: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _scaled_down(x: Any, dtype: DType, scaling: str, xp: Any) -> tuple[Any, Any]:
-    """The values over their scales, and the scales. A block with an infinity or NaN is zeros with a NaN scale."""
+    """Return the values over their scales, and the scales.
+
+    A block with an infinity or NaN is zeros with a NaN scale.
+    """
     blocks = _blocks(x, scaling, xp)
     peaks = xp.amax(abs(blocks), (-3, -1))
     is_finite = xp.isfinite(peaks)

@@ -48,7 +48,7 @@ class _Arrays:
         return self.arrays[name]
 
     def sizes(self, name: str, axes: str, count: int = 2) -> tuple[tuple[int, ...], list[int]]:
-        """The leading axes of an array, and the last `count`, which `axes` describes."""
+        """Return the leading axes of an array, and the last `count`, which `axes` describes."""
         shape = tuple(self[name].shape)
         if len(shape) < count or 0 in shape:
             raise InvalidInput(f"{name} has shape {shape}, but this checkpoint format has {axes}")
@@ -60,7 +60,7 @@ class _Arrays:
             raise InvalidInput(f"{name} has shape {shape}, but beside {first} it must be {wanted}, which is {axes}")
 
     def fields(self, words: Any, bits: int) -> Any:
-        """The fields of the words along the last axis, each in a uint8."""
+        """Return the fields of the words along the last axis, each in a uint8."""
         dense = self.xp.empty(words.shape, dtype=words.dtype, device=words.device)
         dense[...] = words
         return regrouped(dense.view(self.xp.uint8), 8, bits, self.xp)
@@ -77,7 +77,7 @@ def _check_choice(name: str, value: Any, choices: Mapping[int, str]) -> None:
 
 
 def _group_size(t: _Arrays, scales: str, k: int, groups: int, given: int | None, index: str = "") -> int:
-    """The depth that shares a scale. Where K is no whole number of groups, the shapes alone do not tell it."""
+    """Return the depth that shares a scale. Where K is no whole number of groups, the shapes alone do not tell it."""
     if given is not None:
         _check_choice("group_size", given, {**dict.fromkeys(list(GROUPS.values())[:-1], ""), k: "", -1: " for rows"})
         depth = WHOLE_ROW if given in (-1, k) else int(given)
@@ -102,7 +102,7 @@ def _group_size(t: _Arrays, scales: str, k: int, groups: int, given: int | None,
 
 
 def _sorted_into_groups(t: _Arrays, index: str, codes: Any, depth: int) -> tuple[Any, Any]:
-    """The codes with each group's columns together, and the k of each column if any has moved."""
+    """Return the codes with each group's columns together, and the k of each column if any has moved."""
     if index not in t.arrays:
         return codes, None
     xp, k = t.xp, codes.shape[-1]

@@ -37,7 +37,7 @@ def decoded(weights: Quantized, dtype: DType) -> Any:
 
 
 def decoded_by_kernel(weights: Quantized, dtype: DType, device: Device) -> Any:
-    """None for what the kernel does not take: 6 bits, no scales, or a batch that repeats one matrix."""
+    """Decode the weights, or return None for 6 bits, no scales, or a batch that repeats one matrix."""
     by_rows = weights if weights.axis == -1 else weights.mT
     library, (*rows, k) = library_of("data", weights.data), by_rows.shape
     place = library.span("data", weights.data).place

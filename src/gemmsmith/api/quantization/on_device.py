@@ -56,14 +56,14 @@ def _scaling(x: Span, operand_type: OperandType) -> Scaling | None:
 
 
 def _along_rows(dtype: DType, shape: tuple[int, ...], place: str) -> tuple[Span, Span]:
-    """As `weights.along_rows` lays them out."""
+    """Return the allocation and its view, as `weights.along_rows` lays them out."""
     *batch, rows, blocks = shape
     allocated = Span.dense(dtype, (*batch, blocks, round_up(rows, MAX_ALIGN)), place)
     return allocated, replace(allocated, shape=shape, strides=(*allocated.strides[:-2], *allocated.strides[:-3:-1]))
 
 
 def _results(x: Span, operand_type: OperandType, axis: int) -> dict[str, _Result]:
-    """By their names in `Quantized`."""
+    """Return the results by their names in `Quantized`."""
     (*batch, _, _), axes, dtype = x.shape, _AXES[axis], operand_type.dtype
     rows, depth = x.shape[-3 - axis], x.shape[axis]
     data = Span.dense(U8 if dtype.is_sub_byte else dtype, (*batch, rows, dtype.bytes_of(depth)), x.place)
@@ -86,7 +86,7 @@ def _results(x: Span, operand_type: OperandType, axis: int) -> dict[str, _Result
 
 
 def result_spans(x: Span, operand_type: OperandType, axis: int) -> list[Span]:
-    """The data and any scales, with K last. The sizes may be a compiler's symbols."""
+    """Return the data and any scales, with K last. The sizes may be a compiler's symbols."""
     return [result.span for result in _results(x, operand_type, axis).values()]
 
 
@@ -103,7 +103,7 @@ class _Plan:
 
 
 def _stacked_axes(x: Span) -> int:
-    """How many of the last batch axes one stride walks."""
+    """Return how many of the last batch axes one stride walks."""
     count, reach = 0, None
     for size, stride in zip(x.shape[-3::-1], x.strides[-3::-1], strict=True):
         if size > 1 and reach not in (None, stride):
@@ -174,7 +174,7 @@ def _work(x: Span, operand_type: OperandType, axes: tuple[int, ...], target: Tar
 def quantized_by_kernel(
     x: Any, span: Span, library: Library, operand_type: OperandType, axes: Sequence[int], device: Device
 ) -> tuple[list[dict[str, Any]], bool]:
-    """The arrays of a `Quantized` for each of `axes`, with K last; and whether the format could hold every input."""
+    """Return the arrays of a `Quantized` for each of `axes`, with K last, and whether the format held every input."""
     plan = _plan(replace(span, address=span.address & LOW_BITS), operand_type, tuple(axes), device)
     held = {
         name: replace(each.allocated, dtype=library.holding_type(each.allocated.dtype))

@@ -23,7 +23,7 @@ _MAGNITUDE_BITS = 0x77  # Of two e2m1 codes.
 
 
 def prepack(weights: Any, target: str | None = None) -> Any:
-    """The same weights, laid out for the kernels of `target`: by default those of the device that holds them.
+    """Return the same weights, laid out for the kernels of `target`: by default those of the device that holds them.
 
     The result stands for the same matrix, and works on any target. Its layout may change from one release to the
     next, so store the weights as they were. What is best as it is comes back as it is.
@@ -56,7 +56,7 @@ def prepack(weights: Any, target: str | None = None) -> Any:
 
 
 def unpacked(weights: Quantized) -> Quantized:
-    """The weights with their elements in the plain order, which is the one to store."""
+    """Return the weights with their elements in the plain order, which is the one to store."""
     if not weights.order:
         return weights
     return _in_order(weights, "") if weights.axis == -1 else _in_order(weights.mT, "").mT
@@ -71,7 +71,7 @@ def _order_for(operand_type: OperandType, k: int, target: Target) -> str:
 
 
 def _has_moderate_scales(weights: Quantized) -> bool:
-    """On a GPU this waits for the device."""
+    """Say whether the scales suit the moderate order. On a GPU this waits for the device."""
     operand_type = quantized_type(weights.format)
     scaling = SCALINGS[operand_type.scaling]
     if operand_type.dtype is not E2M1:

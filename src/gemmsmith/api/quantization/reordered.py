@@ -16,7 +16,7 @@ from gemmsmith.problem.weights import HALF_TYPES
 
 
 def multipliable(weights: Quantized, side: str, other: Any) -> tuple[Any, Any]:
-    """The weights and the other operand, for one call. Whatever does not fit is left for lowering to refuse."""
+    """Return the weights and the other operand, for one call. Whatever does not fit is left for lowering to refuse."""
     weights = unshuffled_mx(weights)
     if isinstance(other, Encoded):
         return (decoded(weights, BF16) if weights.axis == K_AXIS[side] else weights), other

@@ -58,7 +58,7 @@ def shuffled_array(weights: Any, target: Target) -> Any:
 
 
 def suits_shuffling(weights: Quantized, target: Target) -> bool:
-    """Whether the target's MFMA takes these (..., N, K) weights with their scales, and they need no filler."""
+    """Say whether the target's MFMA takes these (..., N, K) weights with their scales, and they need no filler."""
     operand_type = quantized_type(weights.format)
     is_native = target.accumulator_registers > 0 and any(
         row.a_type is operand_type.dtype for row in target.scaled_instructions

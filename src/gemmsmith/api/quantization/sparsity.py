@@ -48,7 +48,7 @@ def compress(x: Any, *, axis: int = -1, metadata_layout: int = 1) -> Sparse:
 
 
 def decompress(x: Sparse) -> Any:
-    """The dense array, of the same type, library and device."""
+    """Return the dense array, of the same type, library and device."""
     if not isinstance(x, Sparse):
         raise InvalidInput(f"x is a {type(x).__name__}; pass a gemmsmith.Sparse")
     if is_watched(x):
@@ -67,7 +67,7 @@ def _bits(array: Any, xp: Any) -> Any:
 
 
 def _compressed(groups: Any, is_kept: Any, xp: Any) -> tuple[Any, Any]:
-    """The values and the metadata. A group with fewer than two values keeps its first zeros too."""
+    """Return the values and the metadata. A group with fewer than two values keeps its first zeros too."""
     at_1, at_2, at_3 = (is_kept[..., place] for place in range(1, GROUP))
     second = (at_3, 3), (at_2, 2)
     first = (at_2 & at_3, 2), (at_1 & (at_2 | at_3), 1)

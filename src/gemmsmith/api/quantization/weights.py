@@ -64,7 +64,7 @@ def quantized(x: Any, format: str, xp: Any) -> Quantized:
 
 
 def _groups(values: Any, depth: int, xp: Any) -> Any:
-    """The values with the axes (..., group, k), and the last group filled up with zeros."""
+    """Return the values with the axes (..., group, k), and the last group filled up with zeros."""
     k = values.shape[-1]
     depth = min(depth, k)
     padded = xp.zeros((*values.shape[:-1], round_up(k, depth)), dtype=xp.float32, device=values.device)
@@ -78,7 +78,7 @@ def _over(values: Any, number: float, xp: Any) -> Any:
 
 
 def _global_scale(x: Any, xp: Any) -> Any:
-    """For each matrix, the factor that takes its largest finite magnitude to the largest that nvfp4 holds."""
+    """Return, for each matrix, the factor that takes its largest finite magnitude to the largest that nvfp4 holds."""
     peaks = xp.zeros((*x.shape[:-2], 1, 1), dtype=xp.float32, device=x.device)
     for piece in pieces(x.shape):
         magnitudes = xp.nan_to_num(abs(converted(x[piece], xp.float32)), nan=0.0, posinf=0.0)
@@ -87,7 +87,7 @@ def _global_scale(x: Any, xp: Any) -> Any:
 
 
 def _rounded(groups: Any, dtype: DType, scale_type: DType, xp: Any) -> tuple[Any, Any, Any]:
-    """The elements, scales and zero points. A group with an infinity or NaN is zeros with a NaN scale."""
+    """Return the elements, scales and zero points. A group with an infinity or NaN is zeros with a NaN scale."""
     is_finite = xp.isfinite(groups).all(-1)
     groups = xp.where(is_finite[..., None], groups, 0)
     low, high = xp.clip(xp.amin(groups, -1), None, 0), xp.clip(xp.amax(groups, -1), 0, None)
@@ -106,7 +106,7 @@ def _rounded(groups: Any, dtype: DType, scale_type: DType, xp: Any) -> tuple[Any
 
 
 def dequantized(q: Quantized) -> Any:
-    """As f32, in the plain order of K."""
+    """Return the matrix as f32, in the plain order of K."""
     q = unshuffled_mx(q)
     operand_type, k = quantized_type(q.format), q.shape[-1]
     (xp, data, scales), dtype = readable_pair("data", q.data, "scales", q.scales), operand_type.dtype

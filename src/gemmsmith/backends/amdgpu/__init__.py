@@ -47,7 +47,7 @@ def lower(kernel: Kernel, target: AmdTarget) -> Program:
 
 
 def _scheduled_and_allocated(program: Program) -> Program:
-    """With reads as far ahead as the registers allow, unless that leaves room for fewer work-groups."""
+    """Put reads as far ahead as the registers allow, unless that leaves room for fewer work-groups."""
     for rank, ahead in enumerate(READ_AHEAD):
         with suppress(OutOfRegisters):
             allocated = allocate_registers(schedule_loops(program, ahead))

@@ -13,7 +13,7 @@ _VERSIONS = range(30, 17, -1)  # Debian's tools end in theirs. LLVM 18 is the fi
 
 
 def objdump() -> str | None:
-    """Finds the first of GEMMSMITH_LLVM's, ROCm's, and the newest on the path."""
+    """Find the first of GEMMSMITH_LLVM's, ROCm's, and the newest on the path."""
     folders = [settings.llvm_folder(), Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "llvm", "bin")]
     names = [str(folder / "llvm-objdump") for folder in folders if folder]
     names += [*(f"llvm-objdump-{version}" for version in _VERSIONS), "llvm-objdump"]

@@ -76,7 +76,7 @@ def file_of(source: Source) -> str:
 
 
 def is_literal(source: Source) -> bool:
-    """Whether it takes an extra word after the instruction, rather than a code in the operand field."""
+    """Say whether it takes an extra word after the instruction, rather than a code in the operand field."""
     return isinstance(source, int) and not (source <= 64 or source >= 2**32 - 16 or source in _INLINE_FLOATS)
 
 

@@ -49,7 +49,7 @@ class KernelModel:
         return max(1, min(self.limits.values()))
 
     def cycles_per_pass(self, groups: int | None = None) -> float:
-        """In which this many work-groups on one compute unit, by default all that fit, each do one pass."""
+        """Return the cycles in which this many work-groups on a unit, by default all that fit, each do one pass."""
         return max(self.cycles_alone, (groups or self.resident_groups) * max(self.busy.values()))
 
     @property
@@ -89,7 +89,7 @@ def model_kernel(
 
 
 def main_loop(program: Program) -> list[Inst]:
-    """The instructions of the hot loop that multiplies most."""
+    """Return the instructions of the hot loop that multiplies most."""
     labels = program.label_positions()
     loops = (program.code[labels[loop.head] : labels[loop.end]] for loop in program.loops if loop.hot)
     code = max(loops, key=lambda code: sum(bool(inst.multiply) for inst in code), default=[])
@@ -110,7 +110,7 @@ def _category(inst: Inst) -> str:
 
 
 def _demands(inst: Inst, program: Program, conflicts: dict[bool, float]) -> dict[str, float]:
-    """The cycles of each pipe that all waves of the work-group take for one instruction."""
+    """Return the cycles of each pipe that all waves of the work-group take for one instruction."""
     target, waves = program.target, waves_per_group(program.kernel)
     per_simd, issue, moved = (
         waves / SIMDS_PER_UNIT,

@@ -100,7 +100,7 @@ def _with_early_loads(steps: list[Step]) -> list[Step]:
 
 
 def _feeders(steps: list[Step]) -> list[Step]:
-    """The arithmetic whose results go into later multiplies as factors."""
+    """Return the arithmetic whose results go into later multiplies as factors."""
     factors: set[Reg] = set()
     found = []
     for step in reversed(steps):
@@ -113,7 +113,7 @@ def _feeders(steps: list[Step]) -> list[Step]:
 
 
 def _followers(steps: list[Step], feeders: set[Step]) -> list[Step]:
-    """The arithmetic that takes the results of earlier multiplies, and that which prepares its other operands."""
+    """Return the arithmetic that takes earlier multiplies' results, and that which prepares its other operands."""
     arithmetic = {s for s in steps if s.unit is Unit.VALU and len(s.code) == 1 and not s.is_multiply} - feeders
     results: set[Reg] = set()
     found = set()
@@ -162,7 +162,7 @@ def _interleaved(steps: list[Step], feeders: list[Step], followers: list[Step], 
 
 
 def _feeder_gaps(feeders: list[Step], earliest: list[int], latest: list[int], total: int) -> dict[Step, int]:
-    """As late as their lead allows, with few in any one gap."""
+    """Place the feeders as late as their lead allows, with few in any one gap."""
     most, gaps = ceil_div(len(feeders), total) + 1, []
     slot = most * total
     for low, high in zip(reversed(earliest), reversed(latest), strict=True):
@@ -172,7 +172,7 @@ def _feeder_gaps(feeders: list[Step], earliest: list[int], latest: list[int], to
 
 
 def _follower_gaps(followers: list[Step], earliest: list[int], latest: list[int], total: int) -> dict[Step, int]:
-    """As early as their lag allows, and evenly spread."""
+    """Place the followers as early as their lag allows, and evenly spread."""
     most, gaps, slot = ceil_div(len(followers), total), [], -1
     lag = ceil_div(RESULT_LAG, most + 1)
     for low, high in zip(earliest, latest, strict=True):
@@ -182,7 +182,7 @@ def _follower_gaps(followers: list[Step], earliest: list[int], latest: list[int]
 
 
 def _bounds(steps: list[Step], free: list[Step], placed: Mapping[Step, int], total: int) -> tuple[list[int], list[int]]:
-    """The first and last gap for each of the `free` steps, if they stay in order.
+    """Return the first and last gap for each of the `free` steps, if they stay in order.
 
     What must come after a step of the last gap gets one more.
     """

@@ -21,7 +21,7 @@ class _Fusing:
         self.made_at: dict[Reg, int] = {}  # Within this block.
 
     def maker(self, source: Source) -> tuple[int, Inst] | None:
-        """The instruction of this block that made a value for this one use."""
+        """Return the instruction of this block that made a value for this one use."""
         if type(source) is not Ref or source.reg not in self.made_at or source.size != source.reg.size:
             return None
         index = self.made_at[source.reg]
@@ -66,7 +66,7 @@ class _Fusing:
 
 
 def shrink(program: Program) -> Program:
-    """For code outside hot loops, whose order is final."""
+    """Shrink the instructions. It is for code outside hot loops, whose order is final."""
     f, target, labels = _Fusing(program), program.target, program.label_positions()
     hot = {i for loop in program.loops if loop.hot for i in range(labels[loop.head], labels[loop.end])}
     vcc = VCC if target.lanes == 64 else VCC_LO

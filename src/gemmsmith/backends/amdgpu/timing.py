@@ -9,7 +9,7 @@ MEMORY_BYTES_PER_CYCLE = 64  # Into one compute unit.
 
 
 def issue_cycles(inst: Inst, target: AmdTarget) -> int:
-    """For which an instruction keeps its own wave from issuing another."""
+    """Return the cycles for which an instruction keeps its own wave from issuing another."""
     if inst.unit in MARKERS:
         return 0
     if inst.unit is Unit.NOP and inst.uses and isinstance(inst.uses[0], int):

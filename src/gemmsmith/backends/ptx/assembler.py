@@ -16,7 +16,7 @@ TOLERATED_SPILL_BYTES = 256
 
 
 def assemble(source: str, target: Target, harmless_spill_bytes: int = 0) -> tuple[bytes, int]:
-    """The cubin, and the registers that a thread starts with. A kernel that would run slowly is refused."""
+    """Return the cubin, and the registers that a thread starts with. A kernel that would run slowly is refused."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_bytes(source.encode())
         try:
@@ -38,5 +38,5 @@ def assemble(source: str, target: Target, harmless_spill_bytes: int = 0) -> tupl
 
 
 def repaired(cubin: bytes, target: Target) -> bytes:
-    """The cubin with the waits that `ptxas` left out."""
+    """Return the cubin with the waits that `ptxas` left out."""
     return with_missing_waits(cubin, target.capability[0])

@@ -96,7 +96,7 @@ def _box(w: Writer, descriptor: Value, position: Sequence[Value]) -> str:
 
 
 def _destination(w: Writer) -> str:
-    """The state space of a bulk copy. For a cluster's, sm_120 would call a slow routine of the driver."""
+    """Return the state space of a bulk copy. For a cluster's, sm_120 would call a slow routine of the driver."""
     return "shared::cluster" if w.target.max_cluster > 1 else "shared::cta"
 
 

@@ -99,7 +99,10 @@ class Instruction:
         return self.operation in _INDIRECT_JUMPS
 
     def successors(self, index: int) -> tuple[int, ...]:
-        """The instructions that may follow it, if it stands at `index`. Where an indirect jump leads is unknown."""
+        """Return the instructions that may follow it, if it stands at `index`.
+
+        Where an indirect jump leads is unknown.
+        """
         has_condition = self.is_guarded or self.field(87, 4) != _ALWAYS
         if self.operation == _EXIT or self.jumps_indirectly:
             return (index + 1,) if has_condition else ()
@@ -114,7 +117,7 @@ class Instruction:
 
 
 def code_sections(cubin: bytes) -> Iterator[range]:
-    """Where each function's instructions begin in the file, which is a 64-bit ELF object."""
+    """Yield where each function's instructions begin in the file, which is a 64-bit ELF object."""
     (table,) = struct.unpack_from("<Q", cubin, 0x28)
     entry_bytes, entries = struct.unpack_from("<HH", cubin, 0x3A)
     for entry in range(entries):

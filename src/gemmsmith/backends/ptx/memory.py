@@ -15,7 +15,7 @@ def data(registers: Sequence[str]) -> str:
 
 
 def global_operand(w: Writer, op: Op) -> tuple[str, str]:
-    """The address of an operation whose first arguments are a `Pointer`, and its guard."""
+    """Return the address of an operation whose first arguments are a `Pointer`, and its guard."""
     base, *offsets, mask = op.args[:4]
     address, immediate = w.registers(base)[0], op.attrs["offset"]
     for offset in offsets:

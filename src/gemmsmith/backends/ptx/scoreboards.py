@@ -37,7 +37,10 @@ class MissingWait:
 
 
 def with_missing_waits(cubin: bytes, major: int) -> bytes:
-    """The cubin, for compute capability `major`, with every missing wait added. If one cannot be, it is refused."""
+    """Return the cubin, for compute capability `major`, with every missing wait added.
+
+    If one cannot be, it is refused.
+    """
     repaired = bytearray(cubin)
     for section in code.code_sections(cubin):
         program = code.instructions(cubin, section, major)
@@ -58,7 +61,7 @@ def _waiting(program: Sequence[Instruction], missing: MissingWait) -> Instructio
 
 
 def missing_waits(program: Sequence[Instruction], index: int) -> Iterator[MissingWait]:
-    """The instructions that may use a register of the multiply at `index` too early. Others have none."""
+    """Yield the instructions that may use a register of the multiply at `index` too early. Others have none."""
     multiply = program[index]
     pipe = _PIPES.get(multiply.operation)
     if pipe is None or (multiply.write_scoreboard is None and multiply.operation != code.DMMA):
@@ -76,7 +79,7 @@ def missing_waits(program: Sequence[Instruction], index: int) -> Iterator[Missin
 
 
 def _registers(multiply: Instruction) -> tuple[set[int], set[int]]:
-    """Those of its result, and for a DMMA those of its factors. R0 is left out, since unused fields name it."""
+    """Return those of its result, and for a DMMA those of its factors. R0 is left out, since unused fields name it."""
     sizes = (2 if _PIPES[multiply.operation] == "f64" else 4, 0, 0)
     if multiply.operation == code.DMMA:
         sizes = _DMMA_REGISTERS[multiply.field(76, 2)]
@@ -88,7 +91,7 @@ def _registers(multiply: Instruction) -> tuple[set[int], set[int]]:
 def _while_in_flight(
     program: Sequence[Instruction], index: int, scoreboards_of: Callable[[Instruction], Sequence[int | None]]
 ) -> Iterator[int]:
-    """Every instruction that some path lets issue before the multiply at `index` has left its scoreboards."""
+    """Yield every instruction that some path lets issue before the multiply at `index` has left its scoreboards."""
     pipe = _PIPES[program[index].operation]
 
     def counting(counts: Sequence[int], multiply: Instruction) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ _WHEELS = {13: ("nvidia-cuda-nvcc", "nvidia/cu13/bin"), 12: ("nvidia-cuda-nvcc-c
 
 @functools.cache
 def driver_major() -> int | None:
-    """The newest major version of CUDA that the installed driver runs, if there is one. This starts no GPU."""
+    """Return the newest major version of CUDA that the installed driver runs, if there is one. This starts no GPU."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -33,7 +33,7 @@ def driver_major() -> int | None:
 
 
 def _from_wheels() -> dict[int, Path]:
-    """By CUDA's major version, newest first."""
+    """Return the wheels' assemblers, by CUDA's major version, newest first."""
     found = {}
     for major, (package, folder) in _WHEELS.items():
         with suppress(metadata.PackageNotFoundError):

@@ -45,7 +45,7 @@ class Writer:
         return self.names[value]
 
     def name(self, value: Value) -> str:
-        """One operand: a register, or an immediate in the value's type."""
+        """Return one operand: a register, or an immediate in the value's type."""
         if value.const is None:
             return self.registers(value)[0]
         if value.type is PRED:
@@ -56,7 +56,7 @@ class Writer:
         return "" if mask.const else self.name(mask)
 
     def words(self, value: Value) -> list[str]:
-        """Its 32-bit parts, as registers or immediates."""
+        """Return its 32-bit parts, as registers or immediates."""
         if value.const is not None:
             return [hex(bits_of(value) >> 32 * word & 0xFFFFFFFF) for word in range(value.type.words)]
         if value.type not in (I64, F64):
@@ -77,7 +77,7 @@ class Writer:
                 self.emit("mov.b32", register, word)
 
     def shared(self, base: Value, offset: int) -> str:
-        """A shared-memory address, to go between brackets."""
+        """Return a shared-memory address, to go between brackets."""
         return f"{self.compute('r', 'add.u32', '%shared', self.name(base))}+{offset}"
 
 

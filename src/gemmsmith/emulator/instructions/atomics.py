@@ -16,7 +16,7 @@ class Atomic(NamedTuple):
     operands: int = 1
 
     def apply(self, old: Array, operand: Array) -> Array:
-        """On rows of bytes."""
+        """Apply it on rows of bytes."""
         new = self.compute(old.view(self.dtype), np.ascontiguousarray(operand).view(self.dtype))
         return np.ascontiguousarray(new, self.dtype).view(U8)
 

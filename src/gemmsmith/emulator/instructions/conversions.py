@@ -17,14 +17,14 @@ _PAIRS = "f32_i32 f32_u32 f64_i32 f64_u32 f32_f16 f32_f64 f16_i16 f16_u16"
 
 
 def small_float(chip: Chip, name: str) -> Any:
-    """The chip's meaning of fp8 or bf8."""
+    """Return the chip's meaning of fp8 or bf8."""
     if name == "fp8":
         return ml_dtypes.float8_e4m3fnuz if chip.fnuz else ml_dtypes.float8_e4m3fn
     return ml_dtypes.float8_e5m2fnuz if chip.fnuz else ml_dtypes.float8_e5m2
 
 
 def paired(low: Array, high: Array) -> Array:
-    """Two values side by side in an integer of twice their size."""
+    """Return two values side by side in an integer of twice their size."""
     narrow, wide = f"u{low.itemsize}", f"u{2 * low.itemsize}"
     pair: Array = low.view(narrow).astype(wide) | high.view(narrow).astype(wide) << 8 * low.itemsize
     return pair

@@ -35,7 +35,7 @@ def _pointer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
 
 
 def _window(d: Decoder, first: int) -> Callable[[Cohort], tuple[Array, Array]]:
-    """The base and the size of a raw buffer."""
+    """Return the base and the size of a raw buffer."""
     is_wide, (mask, raw) = d.chip.generation == 12.5, _BUFFER_WORD_3[min(max(int(d.chip.generation), 9), 11)]
 
     def read(c: Cohort) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ _SCALAR_WORDS = {name: n for n in (1, 2, 3, 4, 8, 16) for name in ("dword" if n 
 
 
 def _is_coherent(d: Decoder, *, is_atomic: bool = False) -> bool:
-    """Whether it is of device scope. The other cache bits change no result."""
+    """Say whether it is of device scope. The other cache bits change no result."""
     for name in ("glc", "slc", "dlc", "scc", "sc0", "sc1", "nt", "th", "scope", "nv"):
         d.flag(name)
     if d.chip.generation >= 12:
@@ -59,7 +59,7 @@ def _transfer(line: int, ticket: Ticket, part: Part, size: int, coherent: bool) 
 
 
 def _fetcher(d: Decoder, index: int, size: int) -> tuple[Callable[[Cohort, Ticket], Array], int]:
-    """Gives [wave, lane, byte], with zeros beyond the buffer."""
+    """Give [wave, lane, byte], with zeros beyond the buffer."""
     (locate, immediate), coherent, line = locator(d, index, size), _is_coherent(d), d.line
 
     def fetch(c: Cohort, ticket: Ticket) -> Array:

@@ -12,7 +12,7 @@ CODE_BASE = 0x7F5A_0000_0000  # Where the code is loaded. A kernel that drops th
 
 
 def _return_address(d: Decoder) -> Run:
-    """Writes the address of the next instruction to the first operand."""
+    """Write the address of the next instruction to the first operand."""
     if d.following is None:
         raise Fault("unsupported", f"{d.opcode} needs the code's addresses, which only a disassembly gives")
     write, address = d.scalar_result(0, U64), np.array([CODE_BASE + d.following], U64)

@@ -13,7 +13,7 @@ DPP_CONTROLS = frozenset(("quad_perm", *_ROW_MOVES, "row_mirror", "row_half_mirr
 
 
 def _dpp_sources(d: Decoder) -> Array:
-    """The lane that each lane reads, or -1 for none."""
+    """Return the lane that each lane reads, or -1 for none."""
     lane = np.arange(d.lanes)
     row, place = lane & ~15, lane & 15
     if "quad_perm" in d.modifiers:

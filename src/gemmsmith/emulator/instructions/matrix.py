@@ -59,7 +59,7 @@ def _shape(d: Decoder, match: re.Match[str], result_bits: int) -> Shape:
 
 
 def _mfma_passes(d: Decoder, shape: Shape, names: list[str]) -> int:
-    """Of 4 cycles each."""
+    """Return its passes, of 4 cycles each."""
     if names[0] == "f64":
         return 4 if shape.size == 4 else 16 if d.chip.cdna == 4 else 8
     is_slow = names[0] == "f32" or ("f8f6f4" in d.opcode and 8 in map(bits_of, names))
@@ -67,7 +67,7 @@ def _mfma_passes(d: Decoder, shape: Shape, names: list[str]) -> int:
 
 
 def _wmma_shadow(d: Decoder, shape: Shape, names: list[str]) -> int:
-    """How many vector instructions run beside it on gfx1250."""
+    """Return how many vector instructions run beside it on gfx1250."""
     widest = max(map(bits_of, names))
     if d.chip.generation < 12.5 or widest == 32:
         return 0

@@ -53,7 +53,7 @@ def _values_of(dtype: Any, bits: int) -> Array:
 
 
 def _unpacker(chip: Chip, name: str) -> Callable[[Array], Array]:
-    """From [wave, lane, byte] to [wave, lane, slot]."""
+    """Return a function from [wave, lane, byte] to [wave, lane, slot]."""
     bits = bits_of(name)
     if name == "xf32":
         return lambda data: (data.view(U32) & 0xFFFFE000).view(F32).astype(F64)
@@ -117,7 +117,7 @@ def dense(d: Decoder, side: int, name: str, shape: Shape, run: int = 0) -> Reade
 
 
 def _scale_values(d: Decoder, side: int, names: list[str]) -> Array:
-    """What each byte means. Only fp4 may have other scales than E8M0, and two fp4 operands must agree."""
+    """Return what each byte means. Only fp4 may have other scales than E8M0, and two fp4 operands must agree."""
     if d.chip.cdna:
         return _SCALE_FORMATS[_E8]
     own, other = (f"matrix_{letter}_scale_fmt" for letter in ("ab", "ba")[side])
@@ -129,7 +129,7 @@ def _scale_values(d: Decoder, side: int, names: list[str]) -> Array:
 
 
 def scaled(d: Decoder, side: int, names: list[str], shape: Shape, block_depth: int) -> Reader:
-    """One scale for each row and `block_depth` values of k."""
+    """Apply one scale for each row and `block_depth` values of k."""
     factor, values = dense(d, side, names[side], shape), _scale_values(d, side, names)
     read = d.words(4 + side, U32 if block_depth == 32 else U64)
     part, row, block = np.ogrid[: shape.stacked, : shape.size, : shape.depth // block_depth]

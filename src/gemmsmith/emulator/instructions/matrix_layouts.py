@@ -45,7 +45,7 @@ def factor_run(chip: Chip, bits: int, shape: Shape) -> int:
 
 
 def sparse_runs(chip: Chip, bits: int, shape: Shape) -> SparseRuns:
-    """As in rocjitsu, AMD's own emulator, up to an order of k that all three operands share.
+    """Return the runs as in rocjitsu, AMD's own emulator, up to an order of k that all three operands share.
 
     On gfx950 a lane's part of B can be two runs of 128 bits, and then A's values meet k of other lanes. On gfx1250 it
     is the positions that are not beside their values.
@@ -76,7 +76,7 @@ def factor_places(shape: Shape, run: int) -> Array:
 
 @cache
 def result_elements(size: int, blocks: int, lanes: int, run: int) -> Array:
-    """The other way round: for each [slot, lane], which element of [block, row, column] it holds."""
+    """Return the inverse: for each [slot, lane], which element of [block, row, column] it holds."""
     side_by_side = max(1, lanes * run // size**2)
     groups = lanes // (size * side_by_side)
     b, i, j = np.ogrid[:blocks, :size, :size]

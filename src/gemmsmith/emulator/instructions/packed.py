@@ -30,7 +30,7 @@ from gemmsmith.emulator.steps import Run
 
 
 def _half(d: Decoder, index: int, dtype: Any, high: int, changes: str = "") -> Reader:
-    """One of the two values of a packed source. A constant fills only the low one."""
+    """Return one of the two values of a packed source. A constant fills only the low one."""
     size, operand = np.dtype(dtype).itemsize, d.operand(index)
     if isinstance(operand, float):
         constant = np.array([[0.0 if high else operand]]).astype(dtype if dtype is BF16 else f"f{size}").view(dtype)
@@ -42,7 +42,7 @@ def _half(d: Decoder, index: int, dtype: Any, high: int, changes: str = "") -> R
 
 
 def _halves(d: Decoder, sources: list[int], dtype: Any) -> list[list[Reader]]:
-    """The sources of the low result, and those of the high one."""
+    """Return the sources of the low result, and those of the high one."""
     modifiers = ((d.switches("op_sel"), d.switches("neg_lo")), (d.switches("op_sel_hi", 1), d.switches("neg_hi")))
     return [
         [_half(d, index, dtype, selects[slot], "-" * negates[slot]) for slot, index in enumerate(sources)]

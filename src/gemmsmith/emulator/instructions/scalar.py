@@ -69,7 +69,7 @@ def _define_comparison(opcode: str, dtype: Any, test: Callable[[Array, Array], A
 
 
 def _define_short_form(opcode: str, long_form: str, *, is_signed: bool, in_place: bool = False) -> None:
-    """The same with a 16-bit immediate."""
+    """Define the form of an instruction that has a 16-bit immediate."""
 
     def decode(d: Decoder) -> Run:
         value = d.immediate(1, -(2**15) if is_signed else 0, 2**16 - 1)

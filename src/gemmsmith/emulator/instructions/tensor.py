@@ -17,7 +17,7 @@ _MOST_IN_FLIGHT = 11  # LLVM, after version 22, works round the hardware with s_
 
 
 def _descriptors(c: Cohort, groups: list[Register], *, is_load: bool) -> dict[int, Descriptor]:
-    """By row of the cohort, for the waves whose descriptor is switched on."""
+    """Return the descriptors by row of the cohort, for the waves whose descriptor is switched on."""
     by_group = [[0] * len(c) for _ in GROUP_WORDS]
     for integers, group in zip(by_group, groups, strict=False):
         if not group.is_null:

@@ -88,7 +88,7 @@ class Tile(NamedTuple):
         return gcd(elements * self.element_bytes, self.pad_interval_bytes, WIDEST)
 
     def origins(self) -> list[list[int]]:
-        """Where in the tensor each iteration starts. The extents count from the first."""
+        """Return where in the tensor each iteration starts. The extents count from the first."""
         if self.iterations == 1:
             return [[0] * len(self.axes)]
         strided = [(axis.stride, n) for n, axis in enumerate(self.axes) if n and axis.stride and axis.extent > 1]

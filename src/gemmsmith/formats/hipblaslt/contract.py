@@ -30,7 +30,7 @@ _MOST_PARTS, _MOST_CHIPLET_GROUP = 1024, 1023
 
 
 def column_major(problem: Problem, solution: Solution) -> tuple[Problem, Solution]:
-    """Gives the same product as a BLAS sees it."""
+    """Give the same product as a BLAS sees it."""
     if reason := next(_type_refusals(problem.type), None):
         raise Unsupported(reason)
     if problem.type.d.axes == "nm":
@@ -79,14 +79,14 @@ def _outputs(factor: DType, compute: DType) -> tuple[DType, ...]:
 
 
 def _bias_types(own: ProblemType) -> list[DType]:
-    """Lists f32 first. Where no matrix is of 16 bits but one is narrower, either 16-bit type may come."""
+    """List f32 first. Where no matrix is of 16 bits but one is narrower, either 16-bit type may come."""
     matrices = [own.d.dtype, *own.factor_types, *([own.epilogue.bias.dtype] if own.epilogue.bias else [])]
     is_narrow = any(dtype.bits < 16 for dtype in matrices) and own.d.dtype.bits != 16
     return [F32, *(dtype for dtype in (F16, BF16) if is_narrow or dtype in matrices)]
 
 
 def contract_type(own: ProblemType, target: Target) -> ProblemType:
-    """Widens a column-major type to hipBLASLt's. The host promises nothing about addresses and strides."""
+    """Widen a column-major type to hipBLASLt's. The host promises nothing about addresses and strides."""
     if not isinstance(target, AmdTarget) or target.name not in TARGETS:
         raise Unsupported(f"hipBLASLt is not built for {target.name}")
     native = {dtype for instruction in target.instructions for dtype in (instruction.a_type, instruction.b_type)}
@@ -118,7 +118,7 @@ def contract_type(own: ProblemType, target: Target) -> ProblemType:
 
 
 def check_solution(solution: Solution) -> None:
-    """Refuses what hipBLASLt's grid, workspace or predicates cannot express."""
+    """Refuse what hipBLASLt's grid, workspace or predicates cannot express."""
     s = solution
     for reason, holds in {
         "Stream-K and persistent kernels are not exported": s.takes_many_tiles,
@@ -145,7 +145,7 @@ def check_solution(solution: Solution) -> None:
 
 
 def kernel_solution(solution: Solution, own: ProblemType) -> Solution:
-    """Leaves out what the host passes at each launch, and asserts the sizes for which `own` has whole vectors."""
+    """Leave out what the host passes at each launch, and assert the sizes for which `own` has whole vectors."""
     multiples = {axis: known_multiple(solution, axis) for axis in "mnk"}
     for tensor in (own.a, own.b, own.d):
         multiples[tensor.fastest] = math.lcm(multiples[tensor.fastest], tensor.whole_elements)

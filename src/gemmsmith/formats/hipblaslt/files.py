@@ -112,7 +112,7 @@ def _custom_config(g: Geometry) -> dict[str, Any]:
 
 
 def kernel_text(source: str, g: Geometry) -> str:
-    """Gives the printer's assembly TensileLite's metadata, from whose argument names later releases learn the block."""
+    """Give the printer's assembly TensileLite's metadata, from whose argument names later releases learn the block."""
     match = _METADATA.search(source)
     assert match
     (kernel,) = json.loads(match[1])["amdhsa.kernels"]
@@ -171,7 +171,7 @@ def _launch_record(s: Solution, problem_type: ProblemType, compute_units: int | 
 
 
 def logic_file(target: Target, rows: Sequence[Row], compute_units: int | None) -> tuple[str, str]:
-    """Gives the name and text of an Equality file for rows of one problem type."""
+    """Give the name and text of an Equality file for rows of one problem type."""
     problem_type, indices = rows[0].kernel.problem_type, dict[str, int]()
     solutions: list[Mapping[str, Any]] = []
     table = []

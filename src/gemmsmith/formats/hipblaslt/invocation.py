@@ -44,7 +44,7 @@ def _pointers(*addresses: int) -> bytes:
 
 
 def tiles_of(kernel: CustomKernel, product: Product) -> tuple[int, int, int]:
-    """Counts the work-groups along M, along N and the parts of K, and along the batch."""
+    """Count the work-groups along M, along N and the parts of K, and along the batch."""
     along_n = ceil_div(product.n, kernel.tile["n"]) * kernel.split
     return ceil_div(product.m, kernel.tile["m"]), along_n, product.batch
 
@@ -125,7 +125,7 @@ def _epilogue(kernel: CustomKernel, product: Product) -> bytes:
 
 
 def single_launch(kernel: CustomKernel, product: Product) -> tuple[bytes, tuple[int, int, int]]:
-    """Returns the argument block and the grid. From version 1 the grid has one dimension."""
+    """Return the argument block and the grid. From version 1 the grid has one dimension."""
     groups = _group_count(kernel, product)
     launch, operands, epilogue = _launch_words(kernel, groups), _operands(kernel, product), _epilogue(kernel, product)
     block = _words(1) + launch + operands + epilogue if kernel.is_universal else operands + launch + epilogue
@@ -133,7 +133,7 @@ def single_launch(kernel: CustomKernel, product: Product) -> tuple[bytes, tuple[
 
 
 def group_table(kernel: CustomKernel, products: Sequence[Product]) -> bytes:
-    """Gives each product's first work-group, and then each one's arguments."""
+    """Give each product's first work-group, and then each one's arguments."""
     counts = [_group_count(kernel, product) for product in products]
     starts = _words(*(sum(counts[:index]) for index in range(len(counts))))
     return starts + b"".join(_operands(kernel, product) + _epilogue(kernel, product) for product in products)

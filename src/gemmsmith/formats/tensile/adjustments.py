@@ -22,7 +22,7 @@ _COPY_BYTES = 4  # Tensile narrows a direct-to-LDS load to this.
 def adjusted(
     fields: Mapping[str, Any], parameters: Mapping[str, Any], problem_type: ProblemType, target: Target
 ) -> dict[str, Any]:
-    """Returns `fields`, the translation of `parameters`, with Tensile's changes."""
+    """Return `fields`, the translation of `parameters`, with Tensile's changes."""
     changed = dict(fields)
     if fields.get("instruction") and "VectorWidth" in parameters:  # TensileLite lacks that name, and rejects instead.
         changed |= _vector_widths(fields)

@@ -16,7 +16,7 @@ _SUCCESSORS = {"gfx940": "gfx942", "gfx941": "gfx942"}
 
 
 def architecture_in(value: Any) -> str | None:
-    """From `gfx90a:xnack-`, a code name, or an ISA such as [9, 0, 10]."""
+    """Read a chip from `gfx90a:xnack-`, a code name, or an ISA such as [9, 0, 10]."""
     if isinstance(value, list | tuple) and len(value) == 3 and all(type(n) is int and 0 <= n < 16 for n in value):
         value = f"gfx{value[0]}{value[1]}{value[2]:x}"
     if not isinstance(value, str):

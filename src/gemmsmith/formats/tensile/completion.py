@@ -29,7 +29,7 @@ _DEPTH_STEPS = ((0, 0), (0, 1), (1, 0), (0, 2), (2, 0), (0, 3), (3, 0))
 def completed(
     parameters: Mapping[str, Any], problem_type: ProblemType, target: Target, indices: Indices | None = None
 ) -> Solution:
-    """With Tensile's defaults for the rest. It may still be one that `geometry` refuses.
+    """Return the solution with Tensile's defaults for the rest. It may still be one that `geometry` refuses.
 
     The problem type's `indices` may make dimension 0 our N, or each element a pack of several.
     """
@@ -79,7 +79,7 @@ def _crossed(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_depth(fields: dict[str, Any], problem_type: ProblemType, target: Target) -> Solution:
-    """A negative DepthU asks for a search. Half a cache line of K is tried first, then its neighbours."""
+    """Settle a negative DepthU, which asks for a search. Half a cache line of K is tried first, then its neighbours."""
     usual = 128 if problem_type.a.dtype.is_sub_byte else 64 // problem_type.a.dtype.bytes
     options = [Solution(**fields, tile_k=usual * 2**up // 2**down) for up, down in _DEPTH_STEPS if usual >> down]
     for solution in options:

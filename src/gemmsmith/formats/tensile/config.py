@@ -108,7 +108,7 @@ class Config:
         return [note for note, applies in notes.items() if applies]
 
     def target(self) -> Target:
-        """The chip that the file names. Failing that, the first that suits it, and by choice one not skipped."""
+        """Return the chip that the file names. Failing that, the first that suits it, and by choice one not skipped."""
         if self.architecture:
             return target_for(self.architecture)
         allowed = [TARGETS[name] for name in _USUAL_TARGETS if name in TARGETS and name not in self.skipped]
@@ -188,7 +188,7 @@ def _entries(top: Map) -> list[tuple[Map, list[Map]]]:
 
 
 def _alternate_entry(top: Map) -> tuple[Map, list[Map]]:
-    """The form of `Tensile --alternate-format`: one problem type and one search, at the top level."""
+    """Read the form of `Tensile --alternate-format`: one problem type and one search, at the top level."""
     top.only("top-level key of a Tensile config", (*_TOP_KEYS, *_SEARCH_KEYS, "ProblemType", "ProblemSizes"))
     group = Map(top.path, top.line)
     group.update({key: top[key] for key in _SEARCH_KEYS if key in top})

@@ -56,7 +56,7 @@ class Convolution:
         return overhangs or bool(self.settings["PadStart"][axis] or self.settings["PadEnd"][axis])
 
     def _stored(self, name: str) -> str:
-        """The tensor's axes, slowest first. The images that hold outputs have K channels."""
+        """Return the tensor's axes, slowest first. The images that hold outputs have K channels."""
         axes = self.formats[name]
         if name == {"Forward": "d", "BackwardData": "a", "BackwardWeights": "b"}[self.direction]:
             axes = axes.replace("C", "K")
@@ -65,7 +65,7 @@ class Convolution:
         return re.sub("[CK]", r"G\g<0>", axes, count=1) if "N" in axes else "G" + axes
 
     def _names(self, name: str) -> str:
-        """The tensor's indices, slowest first. A tap that is always the only one needs none."""
+        """Return the tensor's indices, slowest first. A tap that is always the only one needs none."""
         names = self._stored(name)
         for axis, (place, tap) in enumerate(zip(_PLACES[: self.rank], _TAPS, strict=False)):
             if self.settings["Filter"][axis] == 1 and not self._is_padded(axis):
@@ -118,7 +118,7 @@ class Convolution:
             return IndexedSize.made(self.indices, [extents[name] for name in self._numbered], strides, pads)
 
     def example(self, holder: Map) -> IndexedSize:
-        """For a search that gives no size."""
+        """Return a size for a search that gives no size."""
         entry, groups = Map(holder.path, holder.line), self.groups if self.groups > 0 else 2
         entry.update(n=2, c=8 * groups, k=16 * groups, g=groups)
         for (setting, (_, keys)), usual in zip(_SETTINGS.items(), (28, 3, 1, 1, 1, 1), strict=True):
@@ -163,7 +163,7 @@ class _Window:
 
 
 def _agreed(entry: Map, key: str, fixed: int, least: int) -> int:
-    """A number that the size gives, or the problem type, or both alike."""
+    """Return a number that the size gives, or the problem type, or both alike."""
     own = entry.integer(key, -1)
     if own != -1 and fixed not in (-1, own):
         raise entry.error(f"{key} is {own}, but ConvolutionConfig fixes it at {fixed}; write N there to leave it open")

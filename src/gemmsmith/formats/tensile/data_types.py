@@ -79,7 +79,10 @@ def letters_for(dtype: DType) -> str:
 
 
 def number_for(a: DType, b: DType | None = None) -> int:
-    """As current TensileLite numbers it. Only pairs of 8-bit types have numbers, so any other goes by A."""
+    """Return the type's number, as current TensileLite numbers it.
+
+    Only pairs of 8-bit types have numbers, so any other goes by A.
+    """
     first, second = letters_for(a), letters_for(b or a)
     letters = first if first == second or not (a.is_fp8 and b and b.is_fp8) else first[:2] + second
     return _NUMBERED["lite"].index(letters.removesuffix("N"))

@@ -56,7 +56,7 @@ class Map(dict[Any, Any]):
 
     @contextmanager
     def at(self, key: object = None) -> Iterator[None]:
-        """Puts the place in front of bad input that is found inside."""
+        """Put the place in front of bad input that is found inside."""
         try:
             yield
         except InvalidInput as error:
@@ -140,7 +140,10 @@ def _bytes_of(path: Path) -> bytes:
 
 
 def line_of(path: Path, place: list[int]) -> int:
-    """From zero, for a value given by its position at each level. Lists keep no lines, so the file is read again."""
+    """Return the line, from zero, of a value given by its position at each level.
+
+    Lists keep none, so the file is reread.
+    """
     here = [0]
     with path.open("rb") as file:
         for event in yaml.parse(file, _PARSER):
@@ -221,7 +224,7 @@ class _Builder:
         return next(filter(None, documents), None)
 
     def spliced(self, event: Any, holder: list[Any] | Map, parser: Any) -> bool:
-        """Whether the event stood for a run, which is now in `holder`."""
+        """Say whether the event stood for a run, which is now in `holder`."""
         if isinstance(holder, list):
             holder += (rows := self.runs.rows(event.value) or [])
             return bool(rows)
@@ -256,7 +259,7 @@ class _Builder:
         return value
 
     def extent(self, value: Any) -> tuple[int, int]:
-        """The values and levels that it would have with its aliases written out."""
+        """Return the values and levels that it would have with its aliases written out."""
         if not isinstance(value, list | dict):
             return 1, 0
         if id(value) not in self.extents:

@@ -60,13 +60,13 @@ class Indices:
         return bool(m and n and n[0] < m[0])
 
     def folded(self, side: str) -> "Indices":
-        """With the batch as more free indices of one operand, so that the other is the same for every batch."""
+        """Make the batch more free indices of one operand, so that the other is the same for every batch."""
         batch = self.along("batch")
         kept = tuple(index for index in (self.b if side == "a" else self.a) if index not in batch)
         return replace(self, b=kept) if side == "a" else replace(self, a=kept)
 
     def unpacked(self) -> "Indices":
-        """With one more summed index, the fastest of both operands, for the values of a pack."""
+        """Return the indices with one more summed index, the fastest of both operands, for the values of a pack."""
         return replace(self, a=(self.count, *self.a), b=(self.count, *self.b), pack=1) if self.pack > 1 else self
 
     def contraction(self) -> Contraction:

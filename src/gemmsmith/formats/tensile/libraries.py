@@ -82,7 +82,10 @@ class Imported:
         return [(Size(*((s.n, s.m) if turn else (s.m, s.n)), s.k, s.batch), index) for s, index in rows]
 
     def entries(self, solutions: dict[int, Geometry]) -> Iterator[Entry]:
-        """For the rows of `solutions`. Tensile's speeds are of its own kernels, so they are dropped."""
+        """Yield the entries for the rows of `solutions`.
+
+        Tensile's speeds are of its own kernels, so they are dropped.
+        """
         origin, name, indices = self.origin, self.target.name, self.logic.type.indices
         times = {row[:4]: row[4:] for row in origin.times} if origin else {}
         device, basis = (origin.device, origin.basis) if origin and origin.target == name else ("", "imported")
@@ -107,7 +110,7 @@ class Imported:
 
 
 def imported(logic: Logic, target: Target | None = None) -> Imported:
-    """Raises `Unsupported` if the file's problem type or chip has no kernels."""
+    """Raise `Unsupported` if the file's problem type or chip has no kernels."""
     if OUR_KEY not in logic.entry:
         if logic.type.refusal:
             raise Unsupported(logic.type.refusal)
@@ -133,7 +136,7 @@ def _as_tensile(problem_type: ProblemType) -> ProblemType:
 
 
 def exported(library: Library) -> Iterator[tuple[str, str]]:
-    """The name and text of a logic file for each chip and problem type."""
+    """Yield the name and text of a logic file for each chip and problem type."""
     groups: dict[tuple[str, str, Basis, ProblemType], list[Entry]] = {}
     for entry in library:
         groups.setdefault((entry.target, entry.device, entry.basis, entry.problem.type), []).append(entry)

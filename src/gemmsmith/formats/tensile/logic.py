@@ -68,7 +68,7 @@ class Logic:
         return target_for(self.architecture)
 
     def parameters(self, index: int) -> dict[str, Any]:
-        """Raises `Unsupported` for a value that has no counterpart."""
+        """Raise `Unsupported` for a value that has no counterpart."""
         entry = self.solutions[index]
         try:
             return {
@@ -131,7 +131,7 @@ def _notes(solutions: Collection[Map], unknown_names: list[str]) -> Iterator[str
 
 
 def _from_list(path: Path, items: Any) -> Map:
-    """The usual form, under the keys of the other."""
+    """Return the usual form, under the keys of the other."""
     if not isinstance(items, list) or len(items) < 9 or not isinstance(items[0], Map):
         raise InvalidInput(
             f"{path}, line 1: this is neither a Tensile config, which is a map with BenchmarkProblems, "
@@ -150,7 +150,7 @@ def _from_list(path: Path, items: Any) -> Map:
 
 
 def _indexed(top: Map) -> dict[int, Map]:
-    """By SolutionIndex. Merged files repeat those, and are then numbered by position."""
+    """Return the solutions by SolutionIndex. Merged files repeat those, and are then numbered by position."""
     entries, shared = top.maps("Solutions"), top.section("DefaultSolution")
     for entry in entries:
         stated = set(entry)
@@ -223,7 +223,7 @@ def _rows(
 
 
 def _row_numbering(library: Map, solutions: Collection[int]) -> dict[int, int]:
-    """Returns the solution that each number in the table stands for.
+    """Return the solution that each number in the table stands for.
 
     Tensile takes a number for a position in the list, whatever the SolutionIndex there. If a number lies past the
     list's end, someone has removed solutions, and only their SolutionIndex can be meant.

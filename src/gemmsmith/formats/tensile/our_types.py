@@ -27,7 +27,7 @@ _INTERLEAVE = 4  # The scales of one instruction's 128 values of K.
 def types_of(
     theirs: TensileType, target: Target, bias_types: Sequence[str] = (), sides: Sequence[int] = ()
 ) -> list[ProblemType]:
-    """For any size and alignment. `bias_types` and `sides` narrow the run-time choices."""
+    """Return our types for any size and alignment. `bias_types` and `sides` narrow the run-time choices."""
     if theirs.refusal:
         raise Unsupported(theirs.refusal)
     choices = product(bias_types or theirs.bias_types, sides or (0, 1), theirs.gate_types)
@@ -41,7 +41,7 @@ def types_of(
 
 
 def merged(problem_types: Sequence[ProblemType]) -> list[ProblemType]:
-    """Leaves the choice among them to run time, and skips what is null, as TensileLite's kernel does."""
+    """Leave the choice among them to run time, and skip what is null, as TensileLite's kernel does."""
     first = problem_types[0]
     if first.contraction or first.batching in ("list", "pointers"):
         raise Unsupported("a run-time epilogue needs a plain product or a strided batch; drop --run-time-epilogue")
@@ -109,7 +109,7 @@ def _kind(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemTyp
 
 
 def _operand(theirs: TensileType, target: Target, side: str) -> dict[str, Any]:
-    """The fields of `ProblemType` that describe it."""
+    """Return the fields of `ProblemType` that describe it."""
     options, types, indices, letter = theirs.options, theirs.types, theirs.indices, side.upper()
     free, fields = "m" if side == "a" else "n", dict[str, Any]()
     stored = stored_as(dtype_of(types[f"DataType{letter}"], target))

@@ -79,7 +79,7 @@ def _encoding(problem_type: ProblemType) -> Iterator[tuple[str, Any]]:
 
 
 def _numbered(contraction: Contraction) -> list[tuple[str, str]]:
-    """The axis and letter of each of Tensile's indices. An axis with no index gets one of size 1."""
+    """Return the axis and letter of each of Tensile's indices. An axis with no index gets one of size 1."""
     axis_of = {letter: axis for axis in AXES for letter in contraction.along(axis)}
     pairs = [(axis_of[letter], letter) for letter in dict.fromkeys((*contraction.d[::-1], *axis_of))]
     pairs += [(axis, "") for axis in "mnk" if not contraction.along(axis)]
@@ -102,7 +102,7 @@ def _contraction(contraction: Contraction) -> dict[str, Any]:
 
 
 def size_record(problem_type: ProblemType, size: Size) -> list[int]:
-    """By index. A library keeps only M, N, K and the batch of a contraction, so each goes to its fastest index."""
+    """Return the sizes by index. A library keeps only M, N, K and the batch, so each goes to its fastest index."""
     if contraction := problem_type.contraction:
         fastest = {axis: contraction.along(axis)[:1] for axis in AXES}
         return [getattr(size, axis) if letter == fastest[axis] else 1 for axis, letter in _numbered(contraction)]

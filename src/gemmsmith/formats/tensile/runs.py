@@ -46,7 +46,7 @@ class Runs:
         return rows
 
     def pairs(self, number: str) -> list[tuple[Any, Any]] | None:
-        """One for each line."""
+        """Return one pair for each line."""
         if self._cut.get(number, "-").startswith("-"):
             return None
         return list(map(self._pairs.__getitem__, self._cut.pop(number).split("\n")))

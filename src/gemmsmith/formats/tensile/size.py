@@ -29,7 +29,10 @@ class Size:
         return Problem(problem_type, self.m, self.n, self.k, self.batch)
 
     def element_strides(self, problem_type: ProblemType, name: str) -> tuple[int, ...]:
-        """Of a matrix: fastest, leading and batch. As in Tensile, a leading dimension that is too small is raised."""
+        """Return a matrix's fastest, leading and batch strides.
+
+        As in Tensile, a leading one that is too small is raised.
+        """
         given, (slow, fast) = dict(self.strides), (getattr(self, axis) for axis in problem_type.tensors[name].axes)
         step = given.get(f"{name}.0", 1)
         leading = max(given.get(f"{name}.1", 0), step * fast, 1)
@@ -71,14 +74,14 @@ class IndexedSize(Size):
         return (*strides, dense)
 
     def _walk(self, name: str, index: int) -> tuple[int, int]:
-        """The offset at which an index starts, and its step. A mirrored one goes from last to first."""
+        """Return the offset at which an index starts, and its step. A mirrored one goes from last to first."""
         stride = self._strides(name)[self.indices.of(name).index(index)]
         if index in {"a": self.indices.mirrored_a, "b": self.indices.mirrored_b}.get(name, ()):
             return max(self.extents[index] - 1, 0) * stride, -stride
         return 0, stride
 
     def _bounds(self) -> list[Bound]:
-        """In the largest unit that keeps them whole, as a bound's numbers have 32 bits."""
+        """Return the bounds in the largest unit that keeps them whole, as a bound's numbers have 32 bits."""
         bounds = []
         for pad, (start, end) in zip(self.indices.pads, self.pads, strict=True):
             (_, free), (first, summed) = self._walk("a", pad.free), self._walk("a", pad.summed)
@@ -88,7 +91,7 @@ class IndexedSize(Size):
         return bounds
 
     def index_strides(self, problem_type: ProblemType, name: str) -> IndexStrides:
-        """Of A, B, C or D."""
+        """Return the strides of A, B, C or D."""
         assert problem_type.contraction
         walks = {LETTERS[index]: self._walk(name, index) for index in self.indices.of(name)}
         if any(step for letter, (_, step) in walks.items() if letter not in problem_type.contraction.indices_of(name)):

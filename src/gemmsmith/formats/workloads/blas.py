@@ -46,7 +46,7 @@ def blas_problem(flags: Flags, *, fp8_is_fnuz: bool = False) -> Problem:
 
 
 def spacing_of(flags: Flags, problem_type: ProblemType) -> Spacing:
-    """Returns the leading dimension and batch stride of each matrix. Where a call has no D, it writes to C."""
+    """Return the leading dimension and batch stride of each matrix. Where a call has no D, it writes to C."""
     spacing = {}
     for name, letter in (("a", "a"), ("b", "b"), ("c", "c"), ("d", "d" if "ldd" in flags else "c"), ("aux", "e")):
         if name in problem_type.tensors and (name != "aux" or "lde" in flags):
@@ -56,7 +56,7 @@ def spacing_of(flags: Flags, problem_type: ProblemType) -> Spacing:
 
 
 def grouped_problem(members: Sequence[Flags], *, fp8_is_fnuz: bool) -> Problem:
-    """Joins members that differ only in their number of tokens, as the experts of a layer do."""
+    """Join members that differ only in their number of tokens, as the experts of a layer do."""
     problems = [blas_problem(flags, fp8_is_fnuz=fp8_is_fnuz) for flags in members]
     first = problems[0]
     for axis, others in (("m", "nk"), ("k", "mn")):

@@ -25,7 +25,7 @@ def words_of(line: str) -> list[Word]:
 
 
 def cells(line: str, delimiter: str, more: Iterable[str] = ()) -> list[str]:
-    """Returns the cells of a row, which takes lines from `more` only where a quoted cell does."""
+    """Return the cells of a row, which takes lines from `more` only where a quoted cell does."""
     if delimiter == "|":
         line = _BARS.sub("|", line)
     elif delimiter == "&":
@@ -42,7 +42,7 @@ def cells(line: str, delimiter: str, more: Iterable[str] = ()) -> list[str]:
 
 
 def aligned_cells(line: str, titles: Sequence[Word], holds_text: Sequence[bool]) -> tuple[str, list[str]] | None:
-    """Returns a printed row's index and cells, or None if it does not line up with the titles.
+    """Return a printed row's index and cells, or None if it does not line up with the titles.
 
     A cell starts or ends where its title does. Only in a column of text may it have several words:
 

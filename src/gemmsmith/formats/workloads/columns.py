@@ -17,7 +17,7 @@ Dialect = Literal["own", "blas", "cutlass"]
 
 
 def plain_title(title: str) -> str:
-    """Returns a title without its case, punctuation and unit, or the `[0]:` that hipblaslt-bench puts first."""
+    """Return a title without its case, punctuation and unit, or the `[0]:` that hipblaslt-bench puts first."""
     return re.sub(r"^\[\d+\]:|\(.*\)|[\W_]", "", title.lower())
 
 
@@ -80,7 +80,7 @@ def dialect_of(titles: Sequence[str]) -> Dialect:
 
 
 def columns_of(titles: Sequence[str], dialect: Dialect) -> tuple[str, ...]:
-    """Returns our name for each column, or "" for one that we do not read."""
+    """Return our name for each column, or "" for one that we do not read."""
     columns: list[str] = []
     has_a_type = any(plain_title(title) == "atype" for title in titles)
     for title in titles:
@@ -93,7 +93,7 @@ def columns_of(titles: Sequence[str], dialect: Dialect) -> tuple[str, ...]:
 
 
 def check_ignorable(title: str, cell: str) -> None:
-    """Refuses a cell of a column that we do not read, if it seems to describe the product."""
+    """Refuse a cell of a column that we do not read, if it seems to describe the product."""
     cell = cell.lower()
     if found := _DESCRIBING.fullmatch(cell):
         what = str(found.lastgroup)
@@ -108,7 +108,7 @@ def check_ignorable(title: str, cell: str) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _suspicion_of(title: str) -> tuple[bool, bool]:
-    """Returns whether another dialect reads this title, and whether it resembles one that is read."""
+    """Return whether another dialect reads this title, and whether it resembles one that is read."""
     plain = plain_title(title)
     is_flag = plain in ("layout", "sparse") or (plain in _FLAGS and plain not in ("function", "flags"))
     return is_flag, bool(_OF_THE_PROBLEM.fullmatch(plain))

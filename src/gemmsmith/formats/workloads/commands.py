@@ -35,7 +35,7 @@ _SWITCHES = ("flush", "any_stride", "v", "verify", "print_kernel_info", "use_gpu
 
 
 def whole_command(line: str, lines: Lines) -> str:
-    """Joins the lines that continue this one. A line that starts with a flag was wrapped when it was pasted."""
+    """Join the lines that continue this one. A line that starts with a flag was wrapped when it was pasted."""
     parts = [line]
     while (is_continued := _is_continued(parts[-1])) or _STARTS_WITH_FLAG.match(lines.peek()):
         if not lines.peek() or len(parts) == MAX_CONTINUED_LINES:
@@ -50,7 +50,7 @@ def _is_continued(line: str) -> bool:
 
 
 def commands_in(text: str) -> Iterator[tuple[str, Pairs]]:
-    """Yields the library and the flags of each command, in lower case."""
+    """Yield the library and the flags of each command, in lower case."""
     start = 0
     while found := PROGRAM.search(text, start):
         before, rest = text[start : found.end()], text[found.end() :]
@@ -63,7 +63,7 @@ def commands_in(text: str) -> Iterator[tuple[str, Pairs]]:
 
 
 def _words(text: str) -> tuple[list[str], int]:
-    """Returns the words of the first command in `text`, and where it ends."""
+    """Return the words of the first command in `text`, and where it ends."""
     words: list[str] = []
     for token in _TOKEN.finditer(text):
         if token.lastgroup == "unclosed":
@@ -97,7 +97,7 @@ def _pairs(words: list[str]) -> Pairs:
 
 @functools.lru_cache(maxsize=256)
 def _flag_in(word: str) -> tuple[str, str]:
-    """Returns the name and the value in a word that starts with a dash. A negative number has no name."""
+    """Return the name and the value in a word that starts with a dash. A negative number has no name."""
     name, _, value = word.lstrip("-").partition("=")
     if not name[:1].isalpha() or name in ("inf", "nan"):
         return "", word

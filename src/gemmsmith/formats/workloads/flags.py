@@ -57,7 +57,7 @@ _UNSET_TYPES = ("", "default", "invalid", "non-supported", "non-supported type")
 
 
 def is_on(flags: Flags, key: str) -> bool:
-    """Returns the state of a switch, and refuses a value that is neither on nor off."""
+    """Return the state of a switch, and refuse a value that is neither on nor off."""
     if (value := flags.get(key, "")) not in OFF and value not in _ON:
         raise InvalidInput(f"{key} is {value!r:.24}, not true or false")
     return value in _ON
@@ -72,7 +72,7 @@ def whole_number(flags: Flags, key: str, default: int) -> int:
 
 
 def differs(flags: Flags, key: str, usual: int) -> bool:
-    """Returns whether a scalar, with its imaginary part, is other than `usual`."""
+    """Return whether a scalar, with its imaginary part, is other than `usual`."""
     try:
         return complex(float(flags.get(key, usual)), float(flags.get(f"{key}i", 0))) != usual
     except ValueError as error:
@@ -89,7 +89,7 @@ def type_of(flags: Flags, key: str, default: DType) -> DType:
 
 
 def check_known(flags: Flags) -> None:
-    """Refuses a key that is switched on and that no list above has."""
+    """Refuse a key that is switched on and that no list above has."""
     for key in sorted(flags.keys() - KNOWN):
         if flags[key] not in OFF:
             raise Unsupported(f"{key!r:.32} is not known, and could change the problem")

@@ -28,7 +28,7 @@ class Lines:
         raise StopIteration
 
     def peek(self) -> str:
-        """Returns the start of the next line, or nothing at the end of the file."""
+        """Return the start of the next line, or nothing at the end of the file."""
         return self._ahead
 
     def _advance(self) -> str:

@@ -27,7 +27,7 @@ _UNSCALED = "hipBLASLt's trace does not show scales, so its fp8 products have no
 
 
 def logged_calls(line: str, start: int, lines: Lines, *, fp8_is_fnuz: bool) -> Iterator[Call]:
-    """Yields the calls of a line in which `START` matches at `start`. A command may go on in `lines`."""
+    """Yield the calls of a line in which `START` matches at `start`. A command may go on in `lines`."""
     if not line.startswith(("hipblaslt", "rocblas"), start):
         yield _entry(line[start:].strip(), fp8_is_fnuz)
         return
@@ -101,7 +101,7 @@ def _profile_flags(text: str) -> Flags:
 
 
 def with_function(flags: dict[str, str], *, is_rocblas: bool) -> dict[str, str]:
-    """Adds what the function's name says: rocblas_sgemm_batched is f32, and takes arrays of pointers."""
+    """Add what the function's name says: rocblas_sgemm_batched is f32, and takes arrays of pointers."""
     name = flags.get("function", "gemm")
     if not (function := _FUNCTION.fullmatch(name)):
         raise Unsupported(f"{name:.32} is not {'supported' if 'gemm' in name else 'a GEMM'}")

@@ -74,7 +74,7 @@ class _Tally:
 
 @functools.cache
 def call_counter(path: Path, problem: Problem) -> Callable[[], None]:
-    """A function to call once for each product of this problem."""
+    """Return a function to call once for each product of this problem."""
     tally = _Tally(path.absolute(), problem)
     atexit.register(tally.flush)
     if hasattr(os, "register_at_fork"):

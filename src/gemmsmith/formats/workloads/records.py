@@ -22,12 +22,12 @@ _SIZE_KEY = re.compile(r"""(?i)["'][mnk]["']""")
 
 
 def holds_records(start: str) -> bool:
-    """Returns whether a file that starts so is a table of this kind, and not a log."""
+    """Return whether a file that starts so is a table of this kind, and not a log."""
     return bool(_OPENING.match(start) and _SIZE_KEY.search(start) and not START.search(start))
 
 
 def records_in(text: str) -> Iterator[dict[str, str]]:
-    """Yields each row's cells by their titles."""
+    """Yield each row's cells by their titles."""
     if len(text) > MAX_CHARACTERS:
         raise InvalidInput(f"a table of JSON is limited to {MAX_CHARACTERS:,} characters; save it as CSV")
     for row in _rows(_parsed(text)):

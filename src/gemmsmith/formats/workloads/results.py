@@ -56,7 +56,7 @@ def cutlass_flags(values: Flags) -> Flags:
 
 
 def _cutlass_matrix(values: Flags, name: str) -> tuple[str, bool]:
-    """Returns a matrix's type, and whether it is row-major."""
+    """Return a matrix's type, and whether it is row-major."""
     if not (found := _CUTLASS_MATRIX.fullmatch(text := values.get(name, ""))):
         raise InvalidInput(f"{name.upper()} is {text!r:.24}, not a type and an order such as f16:row")
     chosen = values.get(f"runtime_input_datatype_{name}", "invalid")

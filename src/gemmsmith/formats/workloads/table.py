@@ -47,7 +47,7 @@ class Table:
 
     @staticmethod
     def under(line: str, *, is_first: bool) -> "Table | None":
-        """Returns the table that this line is the header of. Only a file's first may look like a sentence."""
+        """Return the table that this line is the header of. Only a file's first may look like a sentence."""
         if not all(axis.search(line) for axis in _AXIS_TITLES):
             return None
         for delimiter in DELIMITERS:
@@ -68,7 +68,7 @@ class Table:
             raise InvalidInput(SHORTENED)
 
     def split(self, line: str, more: Iterable[str]) -> tuple[str, list[str]]:
-        """Returns the label that pandas prints to the left of a row, and the row's cells."""
+        """Return the label that pandas prints to the left of a row, and the row's cells."""
         if self.spans and (aligned := aligned_cells(line, self.spans, self._holds_text)):
             return aligned
         found = cells(line, self.delimiter, more)
@@ -81,7 +81,7 @@ class Table:
         return "", found
 
     def call(self, found: list[str], defaults: Mapping[str, str], *, label: str = "", fnuz: bool) -> Call | None:
-        """Returns None for a note or a total."""
+        """Return None for a note or a total."""
         values = {column: cell for column, cell in zip(self.columns, found, strict=False) if column and cell}
         sizes = [values.get(axis, "") for axis in "mnk"]
         if not _ELLIPSES.isdisjoint(sizes):
@@ -144,7 +144,7 @@ class Table:
 
 
 def _spaced(line: str) -> Table:
-    """Returns the table under titles that spaces divide. Two words are one title if they make one that we know."""
+    """Return the table under titles that spaces divide. Two words are one title if they make one that we know."""
     if '"' in line:
         return Table(cells(line, " "), " ")
     spans: list[Word] = []

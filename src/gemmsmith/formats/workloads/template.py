@@ -29,7 +29,7 @@ class Template:
         self._known: dict[tuple[object, ...], ProblemType] = {}
 
     def problem(self, m: int, n: int, k: int, batch: int, spacing: Spacing) -> Problem:
-        """Returns the problem of these sizes. Tensors that `spacing` leaves out are dense."""
+        """Return the problem of these sizes. Tensors that `spacing` leaves out are dense."""
         sizes = {"m": m, "n": n, "k": k, "batch": batch}
         strides = {name: self._byte_strides(name, sizes, *each) for name, each in spacing.items()}
         key = self._alignment_key(sizes, strides)

@@ -56,7 +56,7 @@ _COMPUTE_KEYS = {
 
 
 def trace_flags(text: str) -> Flags:
-    """Returns the flags of the call whose line, from Adesc on, is `text`."""
+    """Return the flags of the call whose line, from Adesc on, is `text`."""
     text = text.lower()
     found = dict(_DESCRIPTOR.findall(text))
     if "preference=[" in text or "transform" in found:

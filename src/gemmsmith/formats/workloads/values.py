@@ -24,7 +24,7 @@ _PLAIN = re.compile(r"\+?(\d{1,18})(?:[.,](?!000$)0*)?")
 
 
 def count_in(column: str, text: str, delimiter: str) -> int:
-    """Returns the whole number in a cell, and refuses one that could be read in two ways."""
+    """Return the whole number in a cell, and refuse one that could be read in two ways."""
     if text.isdecimal() and len(text) < 19:
         return int(text)
     if plain := _PLAIN.fullmatch(text):
@@ -45,12 +45,12 @@ def count_in(column: str, text: str, delimiter: str) -> int:
 
 
 def check_defaults(defaults: Mapping[str, str]) -> None:
-    """Refuses values that no row could use."""
+    """Refuse values that no row could use."""
     _template(tuple((column, text.lower()) for column, text in defaults.items()), False)
 
 
 def row_problem(values: Mapping[str, str], delimiter: str) -> Problem:
-    """Returns the problem of a row, whose cells are given in lower case under our names for the columns."""
+    """Return the problem of a row, whose cells are given in lower case under our names for the columns."""
     m, n, k = (count_in(axis.upper(), values.get(axis, ""), delimiter) for axis in "mnk")
     batch = count_in("batch", values.get("batch", "1"), delimiter)
     pairs = tuple([pair for pair in values.items() if pair[0] not in OF_THE_SIZE and pair[0] != "batch"])
@@ -72,7 +72,7 @@ def _operand(text: str) -> OperandType:
 
 
 def _scalar(values: Mapping[str, str], column: str, usual: int) -> bool:
-    """Returns whether it has to be applied."""
+    """Return whether it has to be applied."""
     try:
         return complex(values.get(column, str(usual)).replace(",", ".")) != usual
     except ValueError as error:

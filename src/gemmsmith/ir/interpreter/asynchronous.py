@@ -84,7 +84,7 @@ def _swizzled(addresses: Array, line_bytes: int) -> Array:
 
 
 def _box(w: Wave, op: Op, position: list[Value]) -> tuple[Array, Array, Array]:
-    """For each element of a box: whether it is inside the tensor, its address, and its bytes in shared memory."""
+    """Return, for each element of a box, whether it is inside the tensor, its address, and its shared bytes."""
     descriptor: Descriptor = w[op.args[0]]
     size, start, buffer = descriptor.strides[0], w.number(op.args[1]) + op.attrs["offset"], op.attrs["buffer"]
     indices = np.indices(descriptor.box[::-1]).reshape(len(position), -1)[::-1]
@@ -156,7 +156,7 @@ def _copy_to_shared(w: Wave, op: Op) -> None:
 def _matrix_places(
     start: int, k_major: bool, box_bytes: int, line_bytes: int, rows: range, depth: int, size: int
 ) -> tuple[Array, Array]:
-    """The bytes of each row of an operand, and the granules that hold them."""
+    """Return the bytes of each row of an operand, and the granules that hold them."""
     row, k = np.array(rows)[:, None], np.arange(depth)
     if k_major:
         offsets = row * line_bytes + k * size
@@ -177,7 +177,7 @@ def _factor(w: Wave, op: Op, which: int, rows: range, depth: int) -> Array:
 
 
 def _register_factor(w: Wave, op: Op) -> Array:
-    """This wave's rows of an A that lies in registers."""
+    """Return this wave's rows of an A that lies in registers."""
     instruction = op.attrs["instruction"]
     rows, depths = positions(instruction.a, "mk", 0, w.lanes)
     factor = np.empty((rows.max() + 1, instruction.k))
@@ -186,7 +186,7 @@ def _register_factor(w: Wave, op: Op) -> Array:
 
 
 def _expanded(w: Wave, op: Op, layout: Layout, kept: Array) -> Array:
-    """This wave's rows of a sparse factor, with its zeros."""
+    """Return this wave's rows of a sparse factor, with its zeros."""
     sets = layout.renamed({"": "set"}).origin("set", np.arange(w.lanes))
     lanes = np.broadcast_to(sets == op.attrs["index_set"], w.lanes)
     rows, depths = (each[lanes] for each in positions(layout, "mk", 0, w.lanes))

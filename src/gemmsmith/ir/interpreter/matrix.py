@@ -13,14 +13,14 @@ from gemmsmith.targets import Layout, MatrixInstruction
 
 @functools.cache
 def positions(layout: Layout, axes: str, first_thread: int, lanes: int) -> tuple[Array, ...]:
-    """For each axis, the position of every [lane, register]."""
+    """Return, for each axis, the position of every [lane, register]."""
     threads = first_thread + np.arange(lanes)
     origins = (np.broadcast_to(layout.origin(axis, threads), lanes)[:, None] for axis in axes)
     return tuple(origin + np.array(layout.offsets(axis)) for origin, axis in zip(origins, axes, strict=True))
 
 
 def bit_fields(data: Array, bits: int) -> Array:
-    """The bytes along the last axis as fields of a few bits, lowest first."""
+    """Return the bytes along the last axis as fields of a few bits, lowest first."""
     single = np.unpackbits(data, axis=-1, bitorder="little").reshape(*data.shape[:-1], -1, bits)
     return np.packbits(single, axis=-1, bitorder="little")[..., 0]
 
@@ -33,7 +33,7 @@ def decoded(data: Array, dtype: DType) -> Array:
 
 
 def expanded(kept: Array, indices: Array) -> Array:
-    """The dense matrix, from the two kept values of every four along the last axis, and their places among the four."""
+    """Build the dense matrix from the two kept values of every four along the last axis, and their places."""
     is_blank = (kept[..., 0::2] == 0) & (kept[..., 1::2] == 0)
     if ((indices[..., 0::2] >= indices[..., 1::2]) & ~is_blank).any():
         raise DeviceError("the two indices of a group of a sparse factor do not rise")
@@ -43,7 +43,7 @@ def expanded(kept: Array, indices: Array) -> Array:
 
 
 def accumulated(instruction: MatrixInstruction, before: Array, product: Array) -> Array:
-    """The bytes of the accumulator, once `product` is added to those in `before`."""
+    """Return the bytes of the accumulator, once `product` is added to those in `before`."""
     if instruction.spreads_sums:
         halves = before.view(np.float16).copy()
         halves[:, ::2] = halves[:, ::2] + product
@@ -55,7 +55,7 @@ def accumulated(instruction: MatrixInstruction, before: Array, product: Array) -
 
 @functools.cache
 def _register_pairs(instruction: MatrixInstruction) -> list[list[tuple[int, int]]]:
-    """For each result of a single thread's instruction, the registers of A and B whose products it sums."""
+    """Return, for each result of a single thread's instruction, the registers of A and B whose products it sums."""
     a, b, d = (
         list(zip(*map(layout.offsets, axes), strict=True))
         for layout, axes in ((instruction.a, "mk"), (instruction.b, "kn"), (instruction.d, "mn"))
@@ -64,7 +64,7 @@ def _register_pairs(instruction: MatrixInstruction) -> list[list[tuple[int, int]
 
 
 def _matrix(layout: Layout, axes: str, held: Array) -> Array:
-    """From what each [lane, register] holds."""
+    """Build the matrix from what each [lane, register] holds."""
     matrix = np.zeros([layout.extent(axis) for axis in axes], held.dtype)
     matrix[positions(layout, axes, 0, len(held))] = held
     return matrix

@@ -35,7 +35,7 @@ def _window(w: Wave, op: Op) -> None:
 
 
 def global_places(w: Wave, op: Op, size: int) -> tuple[Array, Array]:
-    """The lanes that reach memory, and their addresses."""
+    """Return the lanes that reach memory, and their addresses."""
     base, lane_offset, wave_offset, mask = (w[arg] for arg in op.args[:4])
     base, is_open = base if op.args[0].type is WINDOW else (base, True)
     lanes = w.enabled(mask & is_open)

@@ -99,7 +99,7 @@ def _whole(w: Wave, body: Block) -> Blocking:
 
 
 def _block(w: Wave, block: Block) -> Generator[tuple[str, Condition], None, str]:
-    """Returns "break" or "exit" if it was left early."""
+    """Return "break" or "exit" if it was left early."""
     for op in block:
         left = ""
         if op.name == "if" and op.args[0].uniform:
@@ -134,7 +134,7 @@ def _loop(w: Wave, op: Op) -> Generator[tuple[str, Condition], None, str]:
 
 
 def _polling_variables(loop: Op) -> list[Value] | None:
-    """What a loop carries from pass to pass, if others can reach it only through global memory."""
+    """Return what a loop carries from pass to pass, if others can reach it only through global memory."""
     ops = walk(loop.blocks[0])
     meets_waves = any(op.name.endswith(("barrier", "shared", "signal_wait")) for op in ops)
     if meets_waves or not any(map(_hears_from_others, ops)):

@@ -35,7 +35,7 @@ class Descriptor:
     box: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        """The limits of `cuTensorMapEncodeTiled`."""
+        """Check the limits of `cuTensorMapEncodeTiled`."""
         aligned = not any(size % 16 for size in (self.address, *self.strides[1:], self.box[0] * self.strides[0]))
         in_range = all(0 <= stride < 2**40 for stride in self.strides) and min(self.extents) > 0
         if not (aligned and in_range and max(self.box) <= 256):
@@ -137,7 +137,7 @@ class Wave:
         return int(self[value][0 if self.active is None or len(self[value]) == 1 else self.active.argmax()])
 
     def spread(self, contents: Array) -> Array:
-        """With an entry for every lane. This is several times faster than `numpy.broadcast_to`."""
+        """Return the value with an entry for every lane. This is several times faster than `numpy.broadcast_to`."""
         return contents if contents.shape[-1] == self.lanes else contents.repeat(self.lanes, -1)
 
     def enabled(self, mask: Array = _ALL_LANES) -> Array:

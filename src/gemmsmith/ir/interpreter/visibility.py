@@ -49,6 +49,6 @@ class WatchedMemory:
         self._acquired[group] = dict(self._releases)
 
     def next_change(self) -> Callable[[], bool]:
-        """For a wave that polls, and can sleep until then."""
+        """Return the next change, for a wave that polls, and can sleep until then."""
         seen = self.changes
         return lambda: self.changes > seen

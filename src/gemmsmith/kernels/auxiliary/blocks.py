@@ -21,7 +21,7 @@ class Blocks:
         return (size + (self.layout.extent(axis) - 1)) // self.layout.extent(axis)
 
     def place(self, number: ir.Value, sizes: dict[str, Operand]) -> tuple[ir.Value, Place]:
-        """Which rectangle work-group `number` is in, and where."""
+        """Return which rectangle work-group `number` is in, and where."""
         slow, fast = self.axes
         across, down = self.count(fast, sizes[fast]), self.count(slow, sizes[slow])
         row = number // across

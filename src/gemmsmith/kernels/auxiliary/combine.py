@@ -81,7 +81,7 @@ class Combine(KernelDescription):
         return tuple(map(ir.snapshot, total))
 
     def _sources(self, product: Product) -> Iterator[Product]:
-        """The products whose partial results go into those of this one."""
+        """Yield the products whose partial results go into those of this one."""
         if self.joins_groups and self.kept == "n":
             for group in ir.counted(ir.param("batch")):
                 yield Product.numbered(self.g.kernel_type, group)

@@ -34,7 +34,7 @@ def decoding_blocks(side: str) -> Blocks:
 
 
 def build_decoder(problem_type: ProblemType, target: Target) -> ir.Kernel:
-    """A kernel that decodes B for no main loop, so it also applies the scale that an epilogue would."""
+    """Return a kernel that decodes B for no main loop, so it also applies the scale that an epilogue would."""
     dtype = problem_type.factor_types[1]
     with ir.building(f"decode_{problem_type.b.dtype}_{dtype}", target, AUXILIARY_THREADS) as builder:
         decode(problem_type, "b", Tensor(dtype, "nk"), applies_global_scale=problem_type.epilogue.scale_b is not None)
@@ -64,7 +64,7 @@ def decode(
 
 
 def _is_out_of_range(codes: list[Code], group: Group, dtype: DType) -> Value:
-    """Whether a run of MX elements that are not all zero has a scale that is not safe."""
+    """Say whether a run of MX elements that are not all zero has a scale that is not safe."""
     magnitudes = sum(((1 << (dtype.bits - 1)) - 1) << code.bit for code in codes)
     packed = codes[0].value
     masked = (
@@ -75,7 +75,10 @@ def _is_out_of_range(codes: list[Code], group: Group, dtype: DType) -> Value:
 
 
 def _codes(product: Product, side: str, place: Place) -> list[list[Code]]:
-    """For each of the thread's rows. It loads the whole block of a prepacked order that its run lies in."""
+    """Load the codes for each of the thread's rows.
+
+    It loads the whole block of a prepacked order that its run lies in.
+    """
     view, order, axis = product.view(side), product.problem_type.order(side), AXIS_OF[side]
     bits = view.tensor.dtype.bits
     span = max(RUN, order_block(order, bits))

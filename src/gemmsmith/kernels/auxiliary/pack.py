@@ -59,7 +59,7 @@ def _pack_block(g: Tiling, side: str) -> None:
 
 
 def _is_spaced(g: Tiling, side: str) -> bool:
-    """Whether neighbours in memory lie apart along K."""
+    """Say whether neighbours in memory lie apart along K."""
     return side == "b" and g.problem_type.contraction is not None and g.problem_type.contraction.interleave > 1
 
 

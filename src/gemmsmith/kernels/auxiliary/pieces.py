@@ -85,7 +85,10 @@ class Cut(KernelDescription):
             ir.store(replace(first, base=first.base + term_bytes * index), value, 2 * RUN)
 
     def _factors(self, product: Product, strip: Place) -> dict[int, Value]:
-        """For each of the thread's rows, by its offset. What undoes them is stored for the epilogue."""
+        """Return the factor for each of the thread's rows, by its offset.
+
+        What undoes them is stored for the epilogue.
+        """
         layout = self.blocks.layout
         block = {self.axis: 1, "k": layout.extent("k")}
         zero = ir.constant(0, F32)

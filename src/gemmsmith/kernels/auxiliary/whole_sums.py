@@ -16,7 +16,7 @@ RESULTS = 16  # For each work-group of the second kernel.
 
 
 def as_compiled(g: Geometry, signatures: Iterable[Signature]) -> Geometry:
-    """The geometry with which to launch kernels of these signatures."""
+    """Return the geometry with which to launch kernels of these signatures."""
     is_old = any(param.name == UNREDUCED for signature in signatures for param in signature.params)
     return replace(g, sums_whole_matrix=True) if is_old else g
 

@@ -19,7 +19,7 @@ Elements = Mapping[str, Sequence[Bytes]]
 
 
 def decoded_step(g: CooperativeGeometry, elements: Elements) -> Elements:
-    """The registers that A and B would have as plain operands."""
+    """Return the registers that A and B would have as plain operands."""
     depths = _dealt_depths(g)
     found: dict[str, Sequence[Bytes]] = {}
     for side in "ab":
@@ -37,7 +37,7 @@ def _points(g: CooperativeGeometry, side: str, layout: Layout) -> list[tuple[int
 
 
 def _dealt_depths(g: CooperativeGeometry) -> dict[int, int]:
-    """For each k of a lane's step layout, the k that it takes in its place."""
+    """Return, for each k of a lane's step layout, the k that it takes in its place."""
     in_order_of_use = list(dict.fromkeys(g.step_layout("a").offsets("k")))
     depths = sorted(in_order_of_use)
     if pairs_stored_halves(g):

@@ -30,7 +30,7 @@ class EncodedMultiplier:
         self.tiles, self.depths = range(g.repeats("m") * g.repeats("n")), range(g.instructions_per_step)
 
     def _share(self, registers: Sequence[T], name: str, tile: int, depth: int) -> Sequence[T]:
-        """The part of a step's registers that one instruction takes."""
+        """Return the part of a step's registers that one instruction takes."""
         axis = self.g.operands[name].axis
         repeats, repeat = self.g.repeats(axis), divmod(tile, self.g.repeats("m"))[axis == "m"]
         index, count = repeat + depth * repeats, repeats * len(self.depths)

@@ -54,7 +54,7 @@ class Loader:
         return self.g.access_width(self.side)
 
     def registers(self) -> list[list[ir.Var]]:
-        """For each slice."""
+        """Make the registers for each slice."""
         type = ir.words(ceil_div(self.size, 4))
         initial = ir.constant(0, type) if "global_reads" in self.g.solution.disable else type
         return [[ir.variable(initial, uniform=False) for _ in self.vectors.starts] for _ in self.depths]
@@ -63,7 +63,7 @@ class Loader:
         return {axis: layout.origin(axis, ir.thread_id()) for axis in self.tensor.axes}
 
     def _stored(self, depth: Value) -> Value:
-        """From elements of K to this tensor's own units."""
+        """Convert from elements of K to this tensor's own units."""
         ratio = self.plan.density
         return depth // ratio.denominator * ratio.numerator
 
@@ -76,7 +76,7 @@ class Loader:
         return self.tensor.fastest != "k" and self.can_straddle
 
     def unguarded_depth(self, item: WorkItem) -> Value:
-        """How much of K can be loaded without masks. A vector that overhangs a row needs a row after it."""
+        """Return how much of K can be loaded without masks. A vector that overhangs a row needs a row after it."""
         depth = item.product.size("k")
         if not self.may_overhang:
             return depth
@@ -91,7 +91,7 @@ class Loader:
         return self.g.tiles[self.side]
 
     def _position(self, start: dict[str, int]) -> tuple[Operand, Operand, int]:
-        """A vector's row, and its depth as a part for this thread and a part for all."""
+        """Return a vector's row, and its depth as a part for this thread and a part for all."""
         g, origin, extent = self.g, self._origin(self.layout), self.g.stored_extent(self.side, "k")
         row, depth = origin[self.axis] + start[self.axis], origin["k"] + start["k"]
         if g.copies_flat(self.side) or (self.plan.is_copied and g.copies_in_lane_order and self._tile.is_swizzled):
@@ -105,7 +105,7 @@ class Loader:
         return row, origin["k"], start["k"]
 
     def _last_row(self, item: WorkItem) -> Value:
-        """The last of the tile at which a vector may start."""
+        """Return the last of the tile at which a vector may start."""
         rows = self.g.solution.tile(self.axis)
         last = (ir.minimum(item.limit(self.axis), rows) if self.g.has_edge(self.axis) else ir.constant(rows)) - 1
         return last & -self.width if self.tensor.fastest == self.axis else last
@@ -145,7 +145,7 @@ class Loader:
         ir.load(self.pointer(offset, address, is_open), self.size, into=into, cache=self.cache)
 
     def elements(self, loaded: Sequence[Value], vectors: Vectors | None = None) -> list[Bytes]:
-        """The registers of the write layout, in the type that is multiplied."""
+        """Return the registers of the write layout, in the type that is multiplied."""
         places = (vectors or self.vectors).place
         stored = [Bytes(loaded[vector], place * self.tensor.dtype.bytes) for vector, place in places]
         if self.side not in AXIS_OF:
@@ -153,7 +153,7 @@ class Loader:
         return converted(stored, self.g.kernel_type, self.side, self.plan.shared_type)
 
     def place(self, item: WorkItem, depth: Value) -> Place:
-        """The stage that starts at `depth`. An extent is negative if the stage lies past the end of K."""
+        """Return the stage that starts at `depth`. An extent is negative if the stage lies past the end of K."""
         corner = {self.axis: item.corner[self.axis], "k": self._stored(depth)}
         limit: dict[str, Operand] = {
             axis: ir.minimum(self._stored_size(item, axis) - corner[axis], self.g.stored_extent(self.side, axis))
@@ -162,7 +162,7 @@ class Loader:
         return Place(corner, self._origin(self.g.load_layout(self.side)), limit)
 
     def load_guarded(self, item: WorkItem, depth: Value, *, exactly: bool = False) -> tuple[list[Value], Vectors]:
-        """The vectors that lie wholly inside the tensor, and zeros for the rest. `exactly` lets none straddle."""
+        """Load the vectors that lie wholly inside the tensor, and zeros for the rest. `exactly` lets none straddle."""
         layout, width = self.g.load_layout(self.side), self.g.access_width(self.side)
         view = item.product.view(self.side)
         width = math.gcd(width, self.tensor.whole_elements) if exactly or self.is_exact else width

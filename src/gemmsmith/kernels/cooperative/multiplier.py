@@ -136,7 +136,7 @@ class Multiplier:
         g, factors = self.g, dict[tuple[str, range], list[Value]]()
 
         def factor(side: str, registers: range) -> list[Value]:
-            """One instruction's operand, or the real and imaginary parts of it."""
+            """Return one instruction's operand, or the real and imaginary parts of it."""
             if (side, registers) not in factors:
                 dtype, chosen = g.operands[side].shared_type, [elements[side][register] for register in registers]
                 size = dtype.real.bytes
@@ -156,7 +156,7 @@ class Multiplier:
 
 
 def _is_negative(problem_type: ProblemType, a_part: int, b_part: int) -> bool:
-    """The sign of one of the four real products in a complex one. Part 1 is the imaginary one."""
+    """Return the sign of one of the four real products in a complex one. Part 1 is the imaginary one."""
     return bool(a_part & b_part ^ a_part & problem_type.conjugate_a ^ b_part & problem_type.conjugate_b)
 
 

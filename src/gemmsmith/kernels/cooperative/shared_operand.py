@@ -15,7 +15,7 @@ from gemmsmith.solution.operands.plan import AXIS_OF
 
 
 def thread_offsets(access: SharedAccess, starts: Sequence[dict[str, int]], thread: Value | None = None) -> list[Value]:
-    """This thread's offset for each vector, or that of `thread`.
+    """Return this thread's offset for each vector, or that of `thread`.
 
     Offsets that differ by the same constant in every thread share a register. Which do is found by
     trying all threads, so it holds for any padding or swizzle.
@@ -54,7 +54,10 @@ class SharedOperand:
         self.copy_offsets = self._copy_offsets(g.copies(side, self.tile)) if g.operands[side].is_copied else []
 
     def _copy_offsets(self, copies: SharedAccess) -> list[Value]:
-        """For each vector that is loaded. Where lanes land side by side, the offset is the wave's first."""
+        """Return an offset for each vector that is loaded.
+
+        Where lanes land side by side, the offset is the wave's first.
+        """
         g, starts = self.g, self.g.fetch_layout(self.side).vectors(self.pattern.axes, copies.vectors.width).starts
         return thread_offsets(copies, starts, ir.wave_id() * g.target.lanes if g.copies_in_lane_order else None)
 
@@ -63,7 +66,7 @@ class SharedOperand:
         return 4 * self.matrices[1] if self.matrices else self.reads.size
 
     def _takes_part(self, line: int) -> Value | bool:
-        """Whether this thread has a place in the tile for the vector that is `line` lines past its first."""
+        """Say whether this thread has a place in the tile for the vector that is `line` lines past its first."""
         pattern, slow = self.pattern, self.pattern.axes[0]
         if pattern.is_even or self.side not in AXIS_OF:
             return True

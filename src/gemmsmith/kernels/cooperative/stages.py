@@ -118,7 +118,7 @@ class Stages:
         return [ir.commit("copy")] if self.tiles.copies else []
 
     def _wait(self, tokens: Sequence[Value]) -> None:
-        """For the first of them, if there is one."""
+        """Wait for the first of them, if there is one."""
         if tokens and "waits" not in self.tiles.ablation:
             ir.wait(tokens[0])
 
@@ -129,7 +129,7 @@ class Stages:
         self._copy(0)
 
     def fill(self) -> None:
-        """After `fetch_first`: make the first stage ready to read, and get the loads ahead."""
+        """Make the first stage ready to read, and get the loads ahead. This follows `fetch_first`."""
         g, tokens = self.g, self._commit()
         self._advance()
         if g.solution.takes_many_tiles and not self.tiles.copies:
@@ -225,7 +225,7 @@ class Stages:
         return stage
 
     def refill(self, part: int) -> None:
-        """Without prefetch: fetch into the only stage, and wait for it."""
+        """Fetch into the only stage, and wait for it, as a loop without prefetch must."""
         if part == 0:
             self._load()
         self.tiles.barrier()

@@ -24,7 +24,7 @@ def is_mapped(tensor: Tensor, columns: Columns) -> bool:
 
 
 def alternates(tensor: Tensor, columns: Columns) -> bool:
-    """Whether the two parts of a place are neighbours in memory."""
+    """Say whether the two parts of a place are neighbours in memory."""
     return columns.pairs == 1 and tensor.fastest == "n"
 
 
@@ -33,7 +33,7 @@ def with_parts(layout: Layout, columns: Columns) -> Layout:
 
 
 def vector_width(tensor: Tensor, columns: Columns, layout: Layout, *, interior: bool) -> int:
-    """The most elements that one access can take. In a tile's `interior`, none can cross an edge."""
+    """Return the most elements that one access can take. In a tile's `interior`, none can cross an edge."""
     if not is_mapped(tensor, columns) or tensor.fastest != "n":
         return (interior_width if interior else safe_width)(tensor, layout)
     per_byte = 8 // math.gcd(8, tensor.dtype.bits)

@@ -41,7 +41,7 @@ class Formulas:
         return {name: evaluate(expression, inputs, self._apply, known) for name, expression in expressions.items()}
 
     def run(self, program: Program, inputs: Sequence[Mapping[str, Number]]) -> list[dict[str, Number]]:
-        """The value of every sink, for each element's inputs."""
+        """Return the value of every sink, for each element's inputs."""
         if choice := program.choice:
             arguments = [self.evaluate(_numbered(choice.arguments), each) for each in inputs]
             chosen = self._chosen(choice, arguments, {name: inputs[0][name] for name in program.scalars})

@@ -19,7 +19,7 @@ class Inputs:
         self.loaded: dict[tuple[str, int], Value] = {}
 
     def _places(self, name: str, register: int) -> list[tuple[int, int]]:
-        """The vector, and the position in it, of each part."""
+        """Return the vector, and the position in it, of each part."""
         parts = self.parts[name]
         return self.accesses[name].vectors.place[register * parts : (register + 1) * parts]
 

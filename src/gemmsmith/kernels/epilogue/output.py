@@ -19,7 +19,7 @@ from gemmsmith.targets import MAX_ACCESS_BYTES, Layout
 
 
 def slot_view(g: Tiling, slot: Value) -> View:
-    """A cluster's tile of partial sums in the workspace, in D's order."""
+    """Return a cluster's tile of partial sums in the workspace, in D's order."""
     solution, fast = g.solution, g.kernel_type.d.fastest
     row_bytes = solution.tile(fast) * solution.of("cluster", fast) * g.partial_type.bytes
     align = min(MAX_ACCESS_BYTES, row_bytes & -row_bytes)

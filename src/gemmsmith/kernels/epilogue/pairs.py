@@ -19,7 +19,7 @@ def traded(first: Value, second: Value, mask: int) -> tuple[Value, Value]:
 
 
 def paired(sums: Fragment, pairing: Pairing) -> Fragment:
-    """A fragment of places, each of whose elements is the two sums of a pair."""
+    """Return a fragment of places, each of whose elements is the two sums of a pair."""
     layout, columns, origin = pairing.places, Columns(pairing.step), dict(sums.origin)
     points = zip(sums.layout.offsets("m"), sums.layout.offsets("n"), strict=True)
     register_at = {point: register for register, point in enumerate(points)}

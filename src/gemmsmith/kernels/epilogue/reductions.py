@@ -42,7 +42,7 @@ def other_axis(axis: str) -> str:
 
 
 def identity(fold: Fold, dtype: DType) -> Number:
-    """What an element outside the edges counts as."""
+    """Return what an element outside the edges counts as."""
     return (ir.constant(_IDENTITIES[fold], ir.register_type(dtype)),) * dtype.parts
 
 
@@ -99,7 +99,7 @@ class Partials:
         return Partials(name, reduction, dtype, wave_digits(layout, axis, lanes, tile[axis]))
 
     def parts_before(self, position: Any, smaller: Callable[[Any, Any], Any] = ir.minimum) -> Any:
-        """How many parts start before this position along the reduced axis."""
+        """Return how many parts start before this position along the reduced axis."""
         for digit in self.digits:
             span = digit.step * digit.size
             position = position // span * digit.step + smaller(position % span, digit.step)
@@ -111,7 +111,7 @@ class Partials:
         return (start // span + group) * (span // count(self.digits))
 
     def extents(self, problem: Problem) -> tuple[int, int, int]:
-        """Its batches, its lines in each, and the results in a line."""
+        """Return its batches, its lines in each, and the results in a line."""
         sizes = {"m": problem.m, "n": problem.places}
         kept, is_ragged = self.reduction.kept, problem.type.ragged_axis == "m"
         lines = self.parts_before(sizes[other_axis(kept)], min)

@@ -21,12 +21,12 @@ REMAP_WORDS = 16
 
 
 def remap_bytes(lanes: int) -> int:
-    """What each wave needs, padding included."""
+    """Return what each wave needs, padding included."""
     return REMAP_BYTES * lanes // 32
 
 
 def remapped(fragment: Fragment, thread: Value, d: Tensor, width: int, buffer: SharedBuffer) -> Fragment:
-    """The same elements, with each wave's lanes side by side along D in vectors of up to `width`.
+    """Return the same elements, with each wave's lanes side by side along D in vectors of up to `width`.
 
     A part of the registers is exchanged when the first of its elements is asked for, so ask in order.
     """
@@ -83,7 +83,7 @@ def remapped(fragment: Fragment, thread: Value, d: Tensor, width: int, buffer: S
 
 
 def _nearest_registers(digits: Digits, fast: str, limit: int) -> tuple[Digits, Digits]:
-    """Up to `limit` registers that lie closest together, along `fast` first; and the digits for the rest."""
+    """Return up to `limit` registers that lie closest together, along `fast` first; and the digits for the rest."""
     inner, outer = list[Digit](), list[Digit]()
     for digit in sorted(digits, key=lambda digit: (digit.axis != fast, digit.step)):
         taken = math.gcd(digit.size, limit // count(inner))

@@ -21,7 +21,7 @@ _HAS_GATE = "has gate"
 
 
 def is_given(product: Product, name: str) -> Value:
-    """Says whether the call has this tensor, which only an optional one can lack."""
+    """Say whether the call has this tensor, which only an optional one can lack."""
     choices = product.problem_type.run_time
     return product.address_of(name).ne(0) if choices and name in choices.optional else ir.as_value(True)
 

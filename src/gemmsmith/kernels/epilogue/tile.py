@@ -38,7 +38,7 @@ def scalar(name: str, dtype: DType) -> Number:
 
 
 def places_of(product: Product, axis: str) -> Value:
-    """The product's size along this axis, with a pair of columns counted as one."""
+    """Return the product's size along this axis, with a pair of columns counted as one."""
     return product.size(axis) // (2 if axis == "n" and product.problem_type.epilogue.pairs else 1)
 
 
@@ -158,7 +158,7 @@ class TileEpilogue:
             writer.finish()
 
     def _own(self, fragment: Fragment, register: int, type: ir.Type) -> dict[str, Number]:
-        """The element's sums, and those of its positions that the program reads."""
+        """Return the element's sums, and those of its positions that the program reads."""
         values, size = [ir.convert(value, type) for value in fragment.element(register)], self.compute_type.parts
         own = {name: tuple(values[index * size : (index + 1) * size]) for index, name in enumerate(self.program.sums)}
         offsets = fragment.offsets(register)

@@ -113,7 +113,7 @@ def derived_arguments(problem_type: ProblemType) -> dict[str, Callable[[], Value
 
 
 def is_served(g: Geometry) -> Value:
-    """Says whether the call is one product whose tiles each lie within a buffer's 2 GiB.
+    """Say whether the call is one product whose tiles each lie within a buffer's 2 GiB.
 
     hipBLASLt's own predicates allow 4 GiB, and a custom kernel cannot narrow them.
     """

@@ -26,7 +26,7 @@ def _group_number(g: Tiling, tiles_n: Value) -> Value:
 
 
 def _by_chiplet(worker: Value, workers: Value) -> Value:
-    """Renumbers work-groups as `mapping.by_chiplet` does, for counts that are arguments."""
+    """Renumber work-groups as `mapping.by_chiplet` does, for counts that are arguments."""
     chiplets, group = block.CHIPLETS.read(), block.CHIPLET_GROUP.read()
     renumbered = ir.variable(worker)
     with ir.when(chiplets > 1):

@@ -49,7 +49,7 @@ class Group(NamedTuple):
 
 
 def _power_of_two(exponent: int, dtype: DType) -> int:
-    """The bits of 2^exponent in a 16-bit type."""
+    """Return the bits of 2^exponent in a 16-bit type."""
     return (exponent + dtype.exponent_bias) << dtype.mantissa_bits
 
 
@@ -58,7 +58,7 @@ def _shifted_left(word: Value, by: int) -> Value:
 
 
 def _twice(entry: Bytes, size: int) -> Value:
-    """A word with the entry in both halves. One of a single byte has zeros above it."""
+    """Return a word with the entry in both halves. One of a single byte has zeros above it."""
     word, first = ir.extract(entry.value, entry.offset // 4), entry.offset % 4
     if size == 2:
         return repeated_half(word, first // 2)
@@ -85,7 +85,7 @@ class Decoder:
         return Decoder(stored.dtype, scales.dtype, to, may_lower and has_moderate_scales(problem_type, side))
 
     def pair(self, low: Code, high: Code, group: Group) -> Value:
-        """One word of two dequantised elements."""
+        """Return one word of two dequantised elements."""
         target, stored = ir.current().target, self.stored
         shares_a_byte = low.value is high.value and low.bit % 8 == 0 and high.bit == low.bit + 4
         if stored in target.scaled_unpacks and self.scale_type is E8M0 and shares_a_byte:
@@ -126,7 +126,10 @@ class Decoder:
         return (1 << self.stored.bits) - 1 - int(self.stored.largest)
 
     def _side_by_side(self, low: Code, high: Code) -> tuple[Value, int]:
-        """A word that has the two codes 16 bits apart, and the first one's bit. Prepacked codes lie so already."""
+        """Return a word that has the two codes 16 bits apart, and the first one's bit.
+
+        Prepacked codes lie so already.
+        """
         if low.value is high.value and high.bit == low.bit + 16 and low.bit % 32 < 16:
             return low.word, low.bit % 32
         first, second = (code.bit % 32 // 8 for code in (low, high))
@@ -176,7 +179,7 @@ class Decoder:
         return ir.pack([number, number], self.to)
 
     def _raised_scale_pair(self, scale: Bytes) -> Value:
-        """A normal scale times 2^(126 - headroom): its bits are moved into place, and its exponent is added to."""
+        """Multiply a normal scale by 2^(126 - headroom): move its bits into place, and add to its exponent."""
         shift = BF16.mantissa_bits - self.scale_type.mantissa_bits
         raised = _power_of_two(BF16.exponent_bias - 1 - _HEADROOM - self.scale_type.exponent_bias, BF16) * BOTH_HALVES
         if self.has_lone_scales:
@@ -187,14 +190,14 @@ class Decoder:
         return ir.unpack(scale.value, scale.offset // self.scale_type.bytes, self.scale_type)
 
     def _wide_scale(self, scale: Bytes) -> Value:
-        """As f32, and rounded as `problem.weights` says."""
+        """Return the scale as f32, and rounded as `problem.weights` says."""
         is_exact = self.scale_type in (self.to, dtypes.E4M3) or (self.scale_type, self.to) == (E8M0, BF16)
         if is_exact or not rounds_scales(self.stored, self.scale_type):
             return self._stored_scale(scale)
         return ir.unpack(ir.pack([self._stored_scale(scale)], self.to), 0, self.to)
 
     def _number(self, code: Code, zero: Bytes | None) -> Value:
-        """The element less its zero point, as f32."""
+        """Return the element less its zero point, as f32."""
         if self.stored.kind == "float":
             return ir.unpack(code.value, code.bit // self.stored.bits, self.stored)
         offset = _F32_WHOLE_NUMBERS | self._sign_bit
@@ -206,13 +209,13 @@ class Decoder:
 
 
 def _neighbours(scale: Bytes) -> Value:
-    """The two bytes of the half word that holds this scale, one in each half of a word."""
+    """Return the two bytes of the half word that holds this scale, one in each half of a word."""
     first = scale.offset % 4 & 2
     return ir.permute(Code.within(scale).word, ir.constant(0), (first, 4, first + 1, 4))
 
 
 def _e8m0_as_bf16(scale: Bytes) -> Value:
-    """The scale and its neighbour in the same half word, as a pair.
+    """Return the scale and its neighbour in the same half word, as a pair.
 
     A code is a bf16's exponent field, but for 0, which means 2^-127, and 255, which means NaN. Both of those also
     have the top mantissa bit set.

@@ -44,7 +44,7 @@ class Indices:
         yield from ((run, rest) for run in runs[-1:])
 
     def offset(self, tensor: Tensor, axis: str, position: Operand, *, wide: bool) -> Value:
-        """In bytes."""
+        """Return the offset in bytes."""
         total = ir.constant(0, I64 if wide else I32)
         for number, (run, digit) in enumerate(self._digits(axis, position)):
             stride = ir.param(_stride_name(self.name, axis, number), I64)
@@ -66,7 +66,7 @@ class Indices:
         return [ir.param(f"pad{number}.start") for number in self._paddings]
 
     def padding_parts(self, axis: str, position: Operand) -> list[Value]:
-        """What a position along one axis adds to the element's place in each padding."""
+        """Return what a position along one axis adds to the element's place in each padding."""
         digits = dict(self._digits(axis, position)) if self._paddings else {}
         return [
             ir.as_value(
@@ -76,25 +76,28 @@ class Indices:
         ]
 
     def holds(self, places: Sequence[Value]) -> Value:
-        """Whether an element at these places lies in none of the paddings."""
+        """Say whether an element at these places lies in none of the paddings."""
         inside = ir.as_value(True)
         for number, place in zip(self._paddings, places, strict=True):
             inside = inside & (place < ir.param(f"pad{number}.end"))
         return inside
 
     def batch_coordinates(self, batch: Operand) -> list[Operand]:
-        """For the copy engine: one for each run. A run along which the tensor is broadcast has the one value 0."""
+        """Return the copy engine's coordinate for each run.
+
+        One along which the tensor is broadcast has the one value 0.
+        """
         digits = (digit for _, digit in self._digits("batch", batch))
         return [digit * ir.param(f"{self.name}.batched{number or ''}") for number, digit in enumerate(digits)]
 
     def is_inside(self, position: Mapping[str, Operand]) -> Value:
-        """Whether the element is in none of the tensor's padding. `position` ends with what changes most often."""
+        """Say whether the element is in none of the tensor's padding. `position` ends with what changes most often."""
         parts = [self.padding_parts(axis, along) for axis, along in position.items()]
         return self.holds([sum(own, start) for start, *own in zip(self.padding_starts(), *parts, strict=True)])
 
 
 def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[str, int]:
-    """The host's half: what `Indices` reads, beyond the arguments of an ordinary product."""
+    """Return the host's half: what `Indices` reads, beyond the arguments of an ordinary product."""
     contraction, extents, arguments = problem.type.contraction, problem.index_extents, dict[str, int]()
     assert contraction
     for name, tensor in problem.type.tensors.items():

@@ -10,7 +10,7 @@ from gemmsmith.solution.tiling import Tiling
 
 
 def receivers(g: Tiling, name: str) -> Value | None:
-    """A bit for each work-group that needs this one's tile of a tensor. None if no other does."""
+    """Return a bit for each work-group that needs this one's tile of a tensor. None if no other does."""
     plan, rank = g.operands[name], cluster_position(g)
     if plan.sharers == 1:
         return None

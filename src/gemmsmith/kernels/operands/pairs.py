@@ -33,7 +33,7 @@ class GatheredView(View):
         return True
 
     def left_after(self, position: Operand) -> Value:
-        """The places from this position of the tile to the product's edge. It is negative past the edge."""
+        """Return the places from this position of the tile to the product's edge. It is negative past the edge."""
         return self.places - self.first - ir.as_value(position) % self.half
 
     def column(self, position: Operand) -> Value:
@@ -86,7 +86,7 @@ class _OneTile(Product):
 
 
 def as_loaded(g: Tiling, item: WorkItem) -> WorkItem:
-    """The work item as the threads that load or multiply B are to see it."""
+    """Return the work item as the threads that load or multiply B are to see it."""
     if not g.gathers_pairs:
         return item
     product = _OneTile(**vars(item.product), g=g, corner=ir.as_value(item.corner["n"]))
@@ -94,7 +94,7 @@ def as_loaded(g: Tiling, item: WorkItem) -> WorkItem:
 
 
 def second_halves(call: Call, g: Tiling) -> dict[str, Placed]:
-    """Where the second half starts, of B and of each output whose columns are paired as halves."""
+    """Return where the second half starts, of B and of each output whose columns are paired as halves."""
     problem, function = call.problem, g.kernel_type.epilogue.function
     if not function:
         return {}

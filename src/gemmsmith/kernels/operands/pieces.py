@@ -29,7 +29,10 @@ def finite_or_zero(value: Value) -> Value:
 
 
 def row_factors(peak: Value) -> tuple[Value, Value]:
-    """What a row is multiplied by, and the square root of what undoes that. Two rows' roots multiply within f32."""
+    """Return what a row is multiplied by, and the square root of what undoes that.
+
+    Two rows' roots multiply within f32.
+    """
     biased = (ir.extract(peak, 0) >> _FRACTION_BITS) & 0xFF
     root = ir.maximum((biased + (_BIAS + 1 - PEAK_EXPONENT)) >> 1, (_BIAS + 1) // 2)  # A biased exponent too.
     factor = (-2 * root + 3 * _BIAS) << _FRACTION_BITS
@@ -37,7 +40,7 @@ def row_factors(peak: Value) -> tuple[Value, Value]:
 
 
 def _in_range(value: Value, is_zero: Value, dtype: DType) -> Value:
-    """The nearest normal number of `dtype`'s range. Some chips take subnormal factors for zeros."""
+    """Return the nearest normal number of `dtype`'s range. Some chips take subnormal factors for zeros."""
     magnitude = ir.minimum(ir.maximum(ir.unary("fabs", value), 2.0 ** (1 - dtype.exponent_bias)), dtype.largest)
     signed = ir.extract(magnitude, 0) | (ir.extract(value, 0) & (1 << 31))
     return ir.select(is_zero, 0.0, ir.extract(signed, 0, F32))

@@ -11,19 +11,19 @@ _NAN_CODE, _BF16_NAN = 0xFF, 0x7FC0
 
 
 def entry_of(plan: OperandPlan, row: Operand, depth: Operand) -> dict[str, Operand]:
-    """Where a tensor of scales or metadata describes the operand's element at this row and depth."""
+    """Return where a tensor of scales or metadata describes the operand's element at this row and depth."""
     if plan.scales:
         return plan.scales.entry(row, depth // plan.scales.depth)
     return {plan.axis: row, "k": depth // plan.block("k")}
 
 
 def entries_along(plan: OperandPlan, product: Product, axis: str) -> Value:
-    """How many blocks the operand has along `axis`. The last may be cut short."""
+    """Return how many blocks the operand has along `axis`. The last may be cut short."""
     return ir.ceil_div(product.size(axis), plan.block(axis))
 
 
 def decoded_scale(scales: ScalePlan, stored: Bytes) -> Bytes:
-    """One word: the scale in f32, or its two halves in bf16."""
+    """Return one word: the scale in f32, or its two halves in bf16."""
     dtype = scales.blocks.tensor.dtype
     if not scales.is_halved:
         return Bytes(ir.extract(ir.unpack(stored.value, stored.offset // dtype.bytes, dtype), 0), 0)
@@ -34,7 +34,7 @@ def decoded_scale(scales: ScalePlan, stored: Bytes) -> Bytes:
 
 
 def scale_factors(scales: ScalePlan, decoded: Bytes) -> list[Value]:
-    """The numbers whose product is the scale."""
+    """Return the numbers whose product is the scale."""
     value, offset = decoded
     if not scales.is_halved:
         return [ir.extract(value, offset // 4, F32)]

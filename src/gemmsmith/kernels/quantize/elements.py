@@ -19,7 +19,7 @@ _TWINS = {dtypes.E4M3FNUZ: dtypes.E4M3, dtypes.E5M2FNUZ: dtypes.E5M2}
 
 
 def encoded(values: Sequence[Value], dtype: DType, is_kept: Value | bool = True) -> list[Bytes]:
-    """The stored bytes of neighbouring values, of which there are a multiple of four. Zeros unless `is_kept`.
+    """Return the stored bytes of neighbouring values, of which there are a multiple of four. Zeros unless `is_kept`.
 
     Values for an FNUZ type must be in range already, as their scale leaves them.
     """

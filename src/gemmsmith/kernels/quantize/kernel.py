@@ -56,7 +56,7 @@ def tile_layout(quantization: Quantization, lanes: int) -> Layout:
 
 
 def covered(quantization: Quantization, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """The sizes that work-groups are dealt over."""
+    """Return the sizes that work-groups are dealt over."""
     return {**sizes, quantization.axes: 1} if quantization.scales_whole_rows else dict(sizes)
 
 
@@ -156,7 +156,7 @@ class _Tile:
         return View(tensor, address, lambda axis: ir.param(f"{name}.{axis}", I64))
 
     def _load(self, place: Place) -> list[Value]:
-        """The registers of the layout, in f32. Those past an edge are zero."""
+        """Load the registers of the layout, in f32. Those past an edge are zero."""
         source = self.quantization.source
         width = safe_width(source, self.layout)
         access = TileAccess(self._view("x", source), self.layout, place, width, source.far, cache="constant")

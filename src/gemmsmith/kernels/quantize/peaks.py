@@ -14,13 +14,13 @@ Corner = tuple[int, ...]  # Of a block, from the thread's origin, along each axi
 
 
 def corners(layout: Layout, block: Mapping[str, int]) -> list[Corner]:
-    """For each register, the block that it lies in."""
+    """Return, for each register, the block that it lies in."""
     along = ([offset // size * size for offset in layout.offsets(axis)] for axis, size in block.items())
     return list(zip(*along, strict=True))
 
 
 def sharing_bits(layout: Layout, block: Mapping[str, int]) -> list[int]:
-    """The bits of a thread's number that lead to other threads of the same blocks."""
+    """Return the bits of a thread's number that lead to other threads of the same blocks."""
     bits = (1 << place for place in range(layout.threads.bit_length() - 1))
     return [bit for bit in bits if all(layout.origin(axis, bit) < size for axis, size in block.items())]
 
@@ -34,7 +34,7 @@ def thread_peaks(layout: Layout, block: Mapping[str, int], values: Sequence[Valu
 
 
 def thread_reaches(layout: Layout, block: Mapping[str, int], values: Sequence[Value]) -> dict[Corner, Value]:
-    """How far each block reaches above zero and below it, under its corner and then +1 or -1."""
+    """Return how far each block reaches above zero and below it, under its corner and then +1 or -1."""
     reaches: dict[Corner, Value] = {}
     for corner, value in zip(corners(layout, block), values, strict=True):
         for sign, signed in ((1, value), (-1, -value)):
@@ -43,7 +43,7 @@ def thread_reaches(layout: Layout, block: Mapping[str, int], values: Sequence[Va
 
 
 def block_peaks(layout: Layout, block: Mapping[str, int], own: Mapping[Corner, Value]) -> dict[Corner, Value]:
-    """From each thread's `own` peaks. Every thread of the work-group must call this."""
+    """Return the blocks' peaks, from each thread's `own` peaks. Every thread of the work-group must call this."""
     lanes, bits, peaks = ir.current().target.lanes, sharing_bits(layout, block), dict(own)
     for bit in (bit for bit in bits if bit < lanes):
         peaks = {corner: ir.maximum(peak, ir.exchange_lanes(peak, bit)) for corner, peak in peaks.items()}

@@ -32,7 +32,7 @@ def unscaled() -> BlockScale:
 
 
 def block_scale(peak: Value, dtype: DType, scale_type: DType) -> BlockScale:
-    """The scale of a block whose largest magnitude is `peak`, for elements of `dtype`."""
+    """Return the scale of a block whose largest magnitude is `peak`, for elements of `dtype`."""
     is_finite = peak < math.inf
     if scale_type is dtypes.E8M0:
         exponent = (ir.extract(peak, 0) >> _FRACTION_BITS) & 0xFF

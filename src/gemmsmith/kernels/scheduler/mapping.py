@@ -58,7 +58,7 @@ class Bands:
 
     @staticmethod
     def over(tiles_m: Value, tiles_n: Value) -> "Bands":
-        """For a group, whose size only the device knows."""
+        """Return the bands for a group, whose size only the device knows."""
         mapping = ir.param("mapping")
         length, breadth = ir.select(mapping < 0, tiles_n, tiles_m), ir.select(mapping < 0, tiles_m, tiles_n)
         width = Divisor(ir.maximum(ir.minimum(ir.maximum(mapping, -mapping), breadth), 1))
@@ -93,7 +93,7 @@ def by_chiplet(worker: Value, workers: Value, solution: Solution) -> Value:
 
 
 def staggered_start(solution: Solution, element_bytes: int, identity: Operand, chunks: Value) -> Value:
-    """The chunk at which a work-group enters K. The number of distinct starts halves until they all fit."""
+    """Return the chunk at which a work-group enters K. The number of distinct starts halves until they all fit."""
     shift = (max(1, -(-solution.stagger_stride // (solution.tile_k * element_bytes))) - 1).bit_length()
     mask: Operand = 0
     for starts in (1 << bit for bit in range(1, solution.stagger.bit_length())):

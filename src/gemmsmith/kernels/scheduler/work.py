@@ -50,7 +50,7 @@ class WorkItem:
         return self.product.size(axis) - self.corner[axis]
 
     def chunk_number(self, chunk: Value) -> Value:
-        """Which chunk of all of K this work item's `chunk`-th is."""
+        """Return which chunk of all of K this work item's `chunk`-th is."""
         return self.first_chunk + chunk * self.chunk_step
 
 

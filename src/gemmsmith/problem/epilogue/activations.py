@@ -97,5 +97,5 @@ class Activation:
         return FORMULAS[self.name].of(x, named("activation_a"), named("activation_b"))
 
     def backward(self, x: Expr, gradient: Expr) -> Expr:
-        """What a gradient activation makes of the incoming gradient, where the forward pass had the input `x`."""
+        """Return what a gradient activation makes of the incoming gradient, if the forward pass had input `x`."""
         return FORMULAS[self.name].of(x, gradient, named("activation_b")) if self.is_gradient else gradient

@@ -21,12 +21,12 @@ MOST_STEP_IN_PLACE = 128
 
 
 def gathers(pairs: int) -> bool:
-    """Whether the product's paired columns must be brought into one tile, since no tile holds both as they lie."""
+    """Say whether the product's paired columns must be brought into one tile, since no tile holds both as they lie."""
     return pairs != 0 and not (0 < pairs <= MOST_STEP_IN_PLACE and is_power_of_two(pairs))
 
 
 def part_name(name: str, part: int) -> str:
-    """What expressions call one part of a tensor: "acc" and "acc.1"."""
+    """Return what expressions call one part of a tensor: "acc" and "acc.1"."""
     return f"{name}.{part}" if part else name
 
 
@@ -49,11 +49,11 @@ class Columns:
         return max(self.pairs, 1)
 
     def width(self, places: int) -> int:
-        """The tensor's own number of columns."""
+        """Return the tensor's own number of columns."""
         return (self.period or places) * self.parts
 
     def at(self, place: Any, part: Any, places: Any) -> Any:
-        """The column of one part of a place. The arguments may be ints, arrays or IR values."""
+        """Return the column of one part of a place. The arguments may be ints, arrays or IR values."""
         if self.period:
             place = place % self.period
         if self.pairs == HALVES:

@@ -166,7 +166,7 @@ def _call_numpy(name: str, args: Sequence[Operand], options: Mapping[str, Any] |
 
 
 def trace(function: Callable[[Any], Any]) -> Expr:
-    """What `function` computes from an input called x."""
+    """Return what `function` computes from an input called x."""
     try:
         result = _lift(function(named("x")))
     except (TypeError, AttributeError) as error:
@@ -177,7 +177,7 @@ def trace(function: Callable[[Any], Any]) -> Expr:
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node once, each after its arguments."""
+    """Yield every node once, each after its arguments."""
     seen: set[int] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -206,7 +206,7 @@ def evaluate(root: Expr, inputs: Mapping[str, T], apply: Callable[..., T], known
 
 
 def flatten(root: Expr) -> tuple[Node, ...]:
-    """A hashable form that JSON can hold: `x * 2` is (("input", "x"), ("constant", "2.0"), ("mul", 0, 1))."""
+    """Return a hashable form that JSON can hold: `x * 2` is (("input", "x"), ("constant", "2.0"), ("mul", 0, 1))."""
     index: dict[int, int] = {}
     nodes: list[Node] = []
     for node in walk(root):
@@ -218,7 +218,7 @@ def flatten(root: Expr) -> tuple[Node, ...]:
 
 
 def unflatten(nodes: Sequence[Node], x: Expr) -> Expr:
-    """The inverse of `flatten`, with `x` as the input."""
+    """Return the inverse of `flatten`, with `x` as the input."""
     built: list[Expr] = []
     try:
         for op, *rest in nodes:

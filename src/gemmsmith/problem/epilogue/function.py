@@ -99,7 +99,7 @@ class Function:
         return n // Columns(self.pairs).parts
 
     def width(self, name: str, n: int) -> int:
-        """The columns of this tensor, where the product has `n`."""
+        """Return the columns of this tensor, where the product has `n`."""
         for each in self.inputs:
             if each.name == name:
                 return each.columns.width(self.places(n))
@@ -111,7 +111,7 @@ class Function:
         return n
 
     def program(self, first: Program) -> Program:
-        """This function after `first`, whose one sink is the sum with its scales and bias."""
+        """Return this function after `first`, whose one sink is the sum with its scales and bias."""
         pairs, tensors = Columns(self.pairs), dict(self.tensors)
         columns = {name: pairs for name, tensor in first.inputs.items() if "n" in tensor.axes}
         columns |= {each.name: each.columns for each in self.inputs}
@@ -150,7 +150,7 @@ class Function:
 
 
 def _trimmed(program: Program) -> Program:
-    """With only the inputs that it reads."""
+    """Return the program with only the inputs that it reads."""
     known = {part_name(name, part) for name in program.inputs for part in range(program.columns_of(name).parts)}
     if stray := program.leaves - {*known, *program.sums, *program.scalars, *program.positions}:
         raise InvalidInput(f"the stored epilogue is damaged: it reads {min(stray)!r:.40}, which it does not have")
@@ -167,7 +167,7 @@ def _renamed(root: Expr, names: Mapping[str, str]) -> Expr:
 
 
 def _rebuilt(steps: Sequence[Node], given: Mapping[str, Expr]) -> Callable[[Sequence[int]], tuple[Expr, ...]]:
-    """Builds the steps, and gives the function that looks some of them up."""
+    """Build the steps, and give the function that looks some of them up."""
     built: list[Expr] = []
     damaged = InvalidInput("the stored epilogue is damaged: one of its steps is not valid")
 
@@ -212,7 +212,7 @@ class Steps:
         self._index: dict[Node, int] = {}
 
     def add(self, roots: Sequence[Expr]) -> tuple[int, ...]:
-        """The step of each root."""
+        """Return the step of each root."""
         step: dict[int, int] = {}
         for node in walk(*roots):
             key: Node = (node.op, *(step[id(arg)] for arg in node.args)) if node.args else (node.op, str(node.leaf))

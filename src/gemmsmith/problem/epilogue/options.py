@@ -145,7 +145,7 @@ class Epilogue:
         return self.program_with(0 if len(self.activations) < 2 else None)
 
     def program_with(self, choice: int | None) -> Program:
-        """The program with this one of the activations."""
+        """Return the program with this one of the activations."""
         if self.function:
             return self.function.program(replace(self, function=None).program)
         sinks: dict[str, Sink] = {}

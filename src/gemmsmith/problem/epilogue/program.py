@@ -31,12 +31,12 @@ _POSITION = re.compile(r"row|place(\d{1,9})?")
 
 
 def is_position(name: str) -> bool:
-    """Whether this input numbers an element: "row", "place", or "place8" for its first column among pairs 8 apart."""
+    """Say whether this input numbers an element: "row", "place", or "place8" for a column among pairs 8 apart."""
     return bool(_POSITION.fullmatch(name))
 
 
 def numbered(name: str, position: Any) -> Any:
-    """What such an input is at this row or place."""
+    """Return what such an input is at this row or place."""
     return Columns(int(name.removeprefix("place") or 0)).at(position, 0, 0) if name != "row" else position
 
 

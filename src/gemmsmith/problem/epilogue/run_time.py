@@ -40,7 +40,7 @@ class RunTimeChoices:
 
     @staticmethod
     def covering(epilogues: Sequence[Epilogue]) -> "RunTimeChoices":
-        """Gives the choices with which the first of these can stand for them all, and for any with fewer steps."""
+        """Give the choices with which the first of these can stand for them all, and for any with fewer steps."""
         stated = epilogues[0].inputs
         found = [(name, each.inputs[name]) for each in epilogues for name in stated]
         steps = [name for name in stated if name != "aux"] + ["aux"] * ("aux" in epilogues[0].outputs)
@@ -72,11 +72,11 @@ class RunTimeChoices:
         return (*typed, *(TURNED,) * bool(self.turning))
 
     def types_of(self, name: str, tensor: Tensor) -> list[DType]:
-        """Lists them in the order of the argument that picks one."""
+        """List them in the order of the argument that picks one."""
         return [tensor.dtype, *(dtype for own, dtype in self.other_types if own == name)]
 
     def forms(self, name: str, tensor: Tensor) -> Iterator[Form]:
-        """Yields the stated form first. The others promise only the alignment of one element."""
+        """Yield the stated form first. The others promise only the alignment of one element."""
         types = self.types_of(name, tensor)
         for index, dtype in enumerate(types):
             arguments = {type_argument(name): index} if len(types) > 1 else {}
@@ -90,7 +90,7 @@ class RunTimeChoices:
             yield Form(turned, {**arguments, TURNED: 1})
 
     def settled(self, epilogue: Epilogue, arguments: Mapping[str, int], null: Collection[str] = ()) -> Epilogue:
-        """Gives the plain epilogue that a call with these arguments and null addresses computes."""
+        """Give the plain epilogue that a call with these arguments and null addresses computes."""
         steps: dict[str, Any] = dict.fromkeys(null)
         for name in (epilogue.tensors.keys() & self.names).difference(null):
             forms = self.forms(name, epilogue.tensors[name])

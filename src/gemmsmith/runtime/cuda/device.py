@@ -33,7 +33,7 @@ _SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZ
 
 
 def open_cuda(index: int, target: Target | None = None) -> "CudaDevice":
-    """With no `target`, the best one for the card."""
+    """Open a card. With no `target`, it gets the best one for it."""
     try:
         call("cuInit", 0)
     except (RuntimeError, OSError) as error:  # The bindings load libcuda on their first call.

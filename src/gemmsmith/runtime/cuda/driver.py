@@ -22,7 +22,7 @@ _TOO_OLD = ("INVALID_IMAGE", "UNSUPPORTED_PTX_VERSION", "CALL_REQUIRES_NEWER_DRI
 
 
 def driver_advice() -> str:
-    """What to do about a driver that may be older than the assembler or the bindings."""
+    """Return what to do about a driver that may be older than the assembler or the bindings."""
     needs = ", and ".join(f"CUDA {major} needs driver {least} or later" for major, least in LEAST_DRIVERS.items())
     return (
         f"this driver runs CUDA {driver_major()}; {needs}. Update it, or install gemmsmith's `cuda12` extra, "
@@ -38,7 +38,7 @@ def failure(status: int, doing: str) -> DeviceError:
 
 
 def call(name: str, *args: Any) -> Any:
-    """The function's result, or its results, without the status."""
+    """Return the function's result, or its results, without the status."""
     status, *results = getattr(cu, name)(*args)
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         release_caches()
@@ -50,7 +50,10 @@ def call(name: str, *args: Any) -> Any:
 
 @functools.cache
 def raw(name: str, *argument_types: Any, may_block: bool = True) -> Callable[..., int]:
-    """A driver function that takes plain addresses, and returns its status. One that cannot block keeps the GIL."""
+    """Return a driver function that takes plain addresses, and returns its status.
+
+    One that cannot block keeps the GIL.
+    """
     address, _ = call("cuGetProcAddress", name.encode(), API_VERSION, 0)
     return (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int, *argument_types)(int(address))
 

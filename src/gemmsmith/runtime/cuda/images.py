@@ -16,7 +16,7 @@ from gemmsmith.runtime.cuda.driver import call
 
 
 def compiled_by_driver(source: str, capability: tuple[int, int]) -> bytes:
-    """An image that the current context can load. Its card has this compute capability."""
+    """Return an image that the current context can load. Its card has this compute capability."""
     major, minor = capability
     # The driver refuses PTX that names a later chip, even where the card has every instruction in it.
     source = re.sub(

@@ -67,7 +67,7 @@ class UnknownCall:
         return self.terms.unknown(f"arguments->{field}", PACKED, MAX_STRIDE)
 
     def _memory_conditions(self, problem: Problem, strides: Mapping[str, Strides]) -> Iterator[Any]:
-        """What `Tensor.serves` asks of `describe`. Rows must not overlap, nor the batches of an output be one."""
+        """Yield what `Tensor.serves` asks of `describe`. Rows must not overlap, nor the batches of an output be one."""
         for name, tensor in self.type.tensors.items():
             sizes, own = problem.stored_sizes(name), strides[name]
             address = self.terms.unknown(f"(int64_t)((uintptr_t)arguments->{name} % {MAX_ALIGN})", 0, MAX_ALIGN - 1)

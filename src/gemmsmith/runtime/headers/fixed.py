@@ -27,7 +27,10 @@ from gemmsmith.runtime.scalars import scalar_arguments
 
 
 def launcher_header(prepared: Prepared, name: str, scalars: Mapping[str, complex] | None = None) -> str:
-    """For a product of dense tensors. Every identifier starts with `name`, and `scalars` are the defaults."""
+    """Return the header for a product of dense tensors.
+
+    Every identifier starts with `name`, and `scalars` are the defaults.
+    """
     check_name(name)
     if prepared.problem.type.batching == "list":
         raise Unsupported("a list of products has no C launcher; generate one for each product, or use groups")
@@ -69,7 +72,7 @@ class _Header:
         )
 
     def _pointers(self) -> Iterator[tuple[str, int, bool, str]]:
-        """Each one's name, alignment, whether it may be null, and what it points to."""
+        """Yield each one's name, alignment, whether it may be null, and what it points to."""
         for name, tensor in self.problem_type.tensors.items():
             sizes, strides = self.problem.stored_sizes(name), self.problem.dense_strides(name)
             axes = (

@@ -74,7 +74,7 @@ class Modules:
         return "\n\n".join(self._image(index) for index in range(len(self.kernels)))
 
     def _image(self, index: int) -> str:
-        """As 64-bit words, which keeps the image aligned."""
+        """Spell a kernel's binary as 64-bit words, which keeps the image aligned."""
         binary = self.kernels[index].binary
         words = [f"{word:#x}u," for (word,) in struct.iter_unpack("<Q", binary.ljust(round_up(len(binary), 8), b"\0"))]
         lines = ("".join(words[start : start + _WORDS_PER_LINE]) for start in range(0, len(words), _WORDS_PER_LINE))

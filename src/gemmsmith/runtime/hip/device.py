@@ -25,7 +25,7 @@ from gemmsmith.targets import TARGETS, AmdTarget, Target
 
 
 def open_hip(index: int, target: Target | None = None) -> "HipDevice":
-    """With no `target`, the card's own, in the form that runs whether or not xnack and sramecc are on."""
+    """Open a card. With no `target` it gets its own, in the form that runs whether or not xnack and sramecc are on."""
     hip = runtime()
     if index >= (count := hip.get(ctypes.c_int, "hipGetDeviceCount")):
         raise DeviceError(f"there is no hip:{index}, since HIP sees {count} GPUs; `rocminfo` lists them")

@@ -129,7 +129,7 @@ class Hip:
             raise kind(f"{name} failed with {error}: {remedy}")
 
     def get(self, kind: Any, name: str, *arguments: Any) -> Any:
-        """What the function leaves in its first argument."""
+        """Return what the function leaves in its first argument."""
         result = kind()
         self.call(name, ctypes.byref(result), *arguments)
         return result.value

@@ -205,7 +205,7 @@ class _Choices:
         }
 
     def _copying(self, stages: int) -> Fields:
-        """A ring with one stage being read, and the others being filled."""
+        """Return a ring with one stage being read, and the others being filled."""
         ahead = self.fixed.get("prefetch_global", max(1, self.fixed.get("stages", stages) - 1))
         sides = {f"direct_to_shared_{side}": not self.fixed.get(f"direct_to_registers_{side}") for side in "ab"}
         return {**sides, "prefetch_global": ahead, "stages": ahead + 1}
@@ -264,7 +264,7 @@ class _Choices:
         return [self._copying(3), {}] if self.can_copy and not asked and fixed.get("stages") != 1 else [{}]
 
     def _spans(self, shape: Shape, swapped: bool) -> tuple[int, int]:
-        """What one worker must cover at the least, along M and N."""
+        """Return what one worker must cover at the least, along M and N."""
         first, second, _, blocks = shape or (1, 1, 1, 1)
         m, n, blocks_m = *((second, first) if swapped else (first, second)), self.fixed.get("blocks_m", 1)
         widths = [self.fixed.get(f"vector_width_{axis}") or 1 for axis in "mn"]
@@ -281,7 +281,7 @@ class _Choices:
         return length if f"tile_{axis}" in self.fixed or multiple > 1024 else min(round_up(length, multiple), 1024)
 
     def _width(self, side: str) -> int:
-        """The elements that one of `MAX_LOADS` brings."""
+        """Return the elements that one of `MAX_LOADS` brings."""
         problem_type, target, tensor = self.problem_type, self.target, self.problem_type.tensors[side]
         rows = instructions_for(problem_type.factor_types, problem_type.acc_type, target, reads_shared=False)
         rows += lane_instructions_for(problem_type, target)

@@ -45,7 +45,7 @@ def _decoding(g: CooperativeGeometry, side: str) -> float:
 
 
 def decoding_cycles(g: CooperativeGeometry) -> float:
-    """Of one vector pipe, to widen, expand and scale what the instruction cannot take as it is."""
+    """Return the cycles of one vector pipe, to widen, expand and scale what the instruction cannot take as it is."""
     solution, operations = g.solution, 0.0
     for side in "ab" if g.kernel_type.is_encoded else ():
         elements = solution.tile(g.operands[side].axis) * solution.tile_k

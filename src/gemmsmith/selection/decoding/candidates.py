@@ -63,7 +63,7 @@ def _with(family: Iterable[Fields], changes: Fields) -> Family:
 
 
 def decoding_cooperatively(plain: Generator) -> Generator:
-    """The loop's candidates, with the low-bit operands decoded in registers or once."""
+    """Return the loop's candidates, with the low-bit operands decoded in registers or once."""
 
     def candidates(problem_type: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool) -> Candidates:
         if not (sides := _sides(problem_type)):
@@ -98,7 +98,7 @@ def _in_registers(fields: Fields, weights: str, fixed: Mapping[str, Any]) -> Fam
 
 
 def decoding_specialized(plain: Generator) -> Generator:
-    """The same for the warp-specialised loop, which also takes MX operands so."""
+    """Return the same for the warp-specialised loop, which also takes MX operands so."""
 
     def candidates(problem_type: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool) -> Candidates:
         problem_type = mx_as_bf16(problem_type)

@@ -39,13 +39,13 @@ ChooseKernels = Callable[[Problem, Sequence[Any], Chip, int], set[tuple[Solution
 
 
 def packed_bytes(problem: Problem, side: str, is_decoded: bool) -> float:
-    """What the kernel that packs an operand reads and writes, or as many as would take the time of decoding it."""
+    """Return what the kernel that packs an operand reads and writes, or the bytes that take as long as decoding."""
     size = tensor_bytes(problem, side)
     return size * (DECODING_TRAFFIC * (1 + 16 / problem.type.tensors[side].dtype.bits) if is_decoded else 2)
 
 
 def with_decoding(plain: Estimates) -> Estimates:
-    """A loop's estimates, with those of its kernels that decode taken from here."""
+    """Return a loop's estimates, with those of its kernels that decode taken from here."""
 
     def estimates(problem: Problem, geometries: Sequence[SpecializedGeometry], chip: Chip) -> list[float]:
         others = [g for g in geometries if not g.decodes]
@@ -56,7 +56,7 @@ def with_decoding(plain: Estimates) -> Estimates:
 
 
 def decoding_instructions(g: SpecializedGeometry) -> float:
-    """What a wave issues for each `wgmma`, as counted in the machine code."""
+    """Return what a wave issues for each `wgmma`, as counted in the machine code."""
     kernel_type, side = g.kernel_type, g.decodes[0]
     stored, scales = (kernel_type.tensors[name].dtype for name in (side, f"{side}_scales"))
     if not rounds_scales(stored, scales):
@@ -66,12 +66,12 @@ def decoding_instructions(g: SpecializedGeometry) -> float:
 
 
 def _overlapped(first: float, second: float, sharpness: float) -> float:
-    """The maximum of two times that overlap, but never perfectly."""
+    """Return the maximum of two times that overlap, but never perfectly."""
     return float((first**sharpness + second**sharpness) ** (1 / sharpness))
 
 
 def microseconds(problem: Problem, g: SpecializedGeometry, chip: Chip) -> float:
-    """The slowest of the busiest SM's instructions, DRAM, and the power that the multiplies draw."""
+    """Return the slowest of the busiest SM's instructions, DRAM, and the power that the multiplies draw."""
     solution, resident = g.solution, resident_groups(g, chip)
     plan, area = schedule(problem, g, resident), solution.tile_m * solution.tile_n
     groups: float = plan.tiles * solution.split_k * solution.cluster
@@ -105,7 +105,7 @@ def microseconds(problem: Problem, g: SpecializedGeometry, chip: Chip) -> float:
 
 
 def with_decoding_kernels(plain: ChooseKernels) -> ChooseKernels:
-    """A loop's kernel set, and all of its kernels that decode, which are few."""
+    """Return a loop's kernel set, and all of its kernels that decode, which are few."""
 
     def choose(
         problem: Problem, geometries: Sequence[SpecializedGeometry], chip: Chip, workspace_bytes: int

@@ -28,19 +28,19 @@ class Entry:
     vendor_microseconds: float | None = None
 
     def outranks(self, other: "Entry") -> bool:
-        """Whether it leaves no use for `other`, an entry for the same target and problem."""
+        """Say whether it leaves no use for `other`, an entry for the same target and problem."""
         return other.device in ("", self.device) and _TRUST[self.basis] > _TRUST[other.basis]
 
 
 def family(problem_type: ProblemType) -> ProblemType:
-    """Without what sizes and addresses decide, so that neighbouring sizes have the same family."""
+    """Return the type without what sizes and addresses decide, so that neighbouring sizes have the same family."""
     return problem_type.with_tensors(
         {name: Tensor(tensor.dtype, tensor.axes) for name, tensor in problem_type.tensors.items()}
     )
 
 
 def _core(problem_type: ProblemType) -> Hashable:
-    """What the main loop depends on."""
+    """Return what the main loop depends on."""
     tensors = tuple((tensor.dtype, tensor.axes) for tensor in (problem_type.a, problem_type.b, problem_type.d))
     batching = "strided" if problem_type.batching == "single" else problem_type.batching
     scales = tuple(
@@ -89,7 +89,7 @@ class Library:
         rivals.append(entry)
 
     def related(self, target: str, problem_type: ProblemType) -> list[Entry]:
-        """The entries of any size and alignment for this kind of product.
+        """Return the entries of any size and alignment for this kind of product.
 
         Imported ones count whatever their epilogue: Tensile tunes one kernel with every step, and a call
         turns off those that it does not want.
@@ -101,7 +101,7 @@ class Library:
         return found
 
     def entries_for(self, target: str, problem: Problem) -> list[Entry]:
-        """One for each device."""
+        """Return one entry for each device."""
         sizes = self._types.get((target, _core(problem.type)), {}).get(problem.type, {})
         return list(sizes.get((problem.m, problem.n, problem.k, problem.batch), ()))
 

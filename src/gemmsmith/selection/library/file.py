@@ -31,7 +31,7 @@ _FIELDS = {"m", "n", "k", "batch", "basis", "solution", *_TIMES}
 
 
 def is_library(path: Path) -> bool:
-    """Whether the file claims to be a library, whole or not."""
+    """Say whether the file claims to be a library, whole or not."""
     try:
         with path.open("rb") as file:
             return f'"{FORMAT}"'.encode() in file.read(256)

@@ -129,7 +129,7 @@ def doublings(one: Problem, other: Problem) -> float:
 
 
 def _predicted_ratio(entry: Entry, problem: Problem, default: Solution, target: Target, chip: Chip) -> float:
-    """The time of the entry's solution over that of the default, at the problem's size."""
+    """Return the time of the entry's solution over that of the default, at the problem's size."""
     distance = doublings(entry.problem, problem)
     if distance > MAX_DOUBLINGS:
         return math.inf

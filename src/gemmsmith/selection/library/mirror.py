@@ -27,7 +27,7 @@ def _turned(value: Any) -> Any:
 
 
 def _exchanged(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass, with each `x_a` for `x_b`, each `x_m` for `x_n`, and each tensor turned."""
+    """Return the fields of a dataclass, with each `x_a` for `x_b`, each `x_m` for `x_n`, and each tensor turned."""
     own = {field.name: _turned(getattr(value, field.name)) for field in fields(value)}
     return {name: own.get(_other_name(name), item) for name, item in own.items()}
 

@@ -29,8 +29,9 @@ class Range(NamedTuple):
 
 
 def ranges(entries: Sequence[Entry], target: Target) -> list[Range]:
-    """For entries of one family. Each is the choice at its own size, and the cost model shares out the rest.
+    """Return the ranges for entries of one family.
 
+    Each is the choice at its own size; the cost model shares out the rest.
     Where ranges overlap, the first counts.
     """
     weights: dict[tuple[int, ...], list[Entry]] = {}

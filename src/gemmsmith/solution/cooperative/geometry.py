@@ -33,7 +33,7 @@ class CooperativeGeometry(Steps):
         return self.tile_threads
 
     def stored_extent(self, side: str, axis: str) -> int:
-        """What a stage takes from global memory."""
+        """Return what a stage takes from global memory."""
         if axis == "k":
             return max(1, self.operands[side].stored_depth(self.stage_k))
         return 1 if self.operands[side].has_one_row else self.solution.tile(axis)
@@ -45,7 +45,7 @@ class CooperativeGeometry(Steps):
         return self.stage_k if axis == "k" and self.operands[side].is_widened else self.stored_extent(side, axis)
 
     def widest_load(self, side: str) -> int:
-        """The most elements that one access to global memory can take."""
+        """Return the most elements that one access to global memory can take."""
         tensor = self.kernel_type.tensors[side]
         anywhere = self.target.unaligned_access and not tensor.strided
         widest = MAX_ACCESS_BYTES // tensor.dtype.bytes if anywhere else tensor.aligned_elements
@@ -116,14 +116,14 @@ class CooperativeGeometry(Steps):
         )
 
     def load_layout(self, side: str) -> Layout:
-        """What is loaded together: one stage, or one step of an operand that skips shared memory."""
+        """Return what is loaded together: one stage, or one step of an operand that skips shared memory."""
         if self.operands[side].skips_shared:
             return self.read_layout(side)
         return gathered_layout(self.kernel_type, side, self.load_pattern(side).layout, self.load_width(side))
 
     @remembered
     def stays_shuffled(self, side: str) -> bool:
-        """Whether its tile has the shuffled order. For values that takes copies, and no say in who loads what."""
+        """Say whether its tile has the shuffled order. For values that takes copies, and no say in who loads what."""
         plan, shuffle = self.operands[side], self.kernel_type.shuffle(side)
         if side not in AXIS_OF:
             return side in self.scales and self.picks_scales_from_words
@@ -139,7 +139,7 @@ class CooperativeGeometry(Steps):
 
     @remembered
     def copies_flat(self, side: str) -> bool:
-        """Whether copies fill the tile as one run of vectors, with no regard for where its lines end.
+        """Say whether copies fill the tile as one run of vectors, with no regard for where its lines end.
 
         That serves lines and tiles of any length, where no parameter says which thread is to load what.
         """
@@ -153,7 +153,7 @@ class CooperativeGeometry(Steps):
 
     @remembered
     def fetch_layout(self, side: str) -> Layout:
-        """What the main loop's loads name. A flat copy counts every element along the first line."""
+        """Return what the main loop's loads name. A flat copy counts every element along the first line."""
         if self.operands[side].skips_shared:
             return self.transposed_layout(side) or self.load_layout(side)
         if not self.copies_flat(side):
@@ -164,7 +164,7 @@ class CooperativeGeometry(Steps):
         return Layout((Digit(fast, width), copies), (Digit(fast, self.threads, width),))
 
     def write_layout(self, side: str) -> Layout:
-        """What was loaded, in the units that shared memory holds."""
+        """Return what was loaded, in the units that shared memory holds."""
         layout = self.load_layout(side)
         return rescaled(layout, 1 / self.operands[side].density) if self.operands[side].is_widened else layout
 
@@ -182,13 +182,16 @@ class CooperativeGeometry(Steps):
         return SharedAccess(tile, tile.arranged(self.write_layout(side)), limit)
 
     def copies(self, side: str, tile: SharedTile) -> SharedAccess:
-        """Where the main loop's copies land. A swizzle changes what lanes in order fetch, and not where it goes."""
+        """Return where the main loop's copies land.
+
+        A swizzle changes what lanes in order fetch, and not where it goes.
+        """
         if not self.copies_in_lane_order:
             return self.writes(side, tile)
         return SharedAccess(tile.unswizzled, self.fetch_layout(side), self.copy_width(side) * tile.dtype.bytes)
 
     def arrangements(self, side: str) -> Iterator[SharedTile]:
-        """The ways in which an operand may lie in shared memory, the smallest first."""
+        """Yield the ways in which an operand may lie in shared memory, the smallest first."""
         rows, group = self.operands[side].axis, self.interleave(side)
         axes = rows + "k" if self.is_k_major(side) else "k" + rows
         lines, length = (self.shared_extent(side, axis) for axis in axes)

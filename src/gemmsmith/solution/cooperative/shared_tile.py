@@ -68,24 +68,24 @@ class SharedTile:
         return math.gcd(MAX_ACCESS_BYTES, self.line_bytes, *limits)
 
     def arranged(self, layout: Layout) -> Layout:
-        """A layout of the operand, as a layout of this tile's lines."""
+        """Return a layout of the operand, as a layout of this tile's lines."""
         if self.interleave == 1:
             return layout
         along = self.axes[1]
         return folded(layout.stretched(along, self.interleave), "k", self.interleave, (along, 1), ("k", 1))
 
     def interleaved(self, position: dict[str, Any]) -> dict[str, Any]:
-        """The same for one position."""
+        """Do for one position what `arranged` does for a layout."""
         (slow, fast), group = self.axes, self.interleave
         return {slow: position[slow] // group, fast: position[fast] * group + position[slow] % group}
 
     def swizzled(self, position: dict[str, Any]) -> dict[str, Any]:
-        """The element that the swizzle puts where `position` would be without it."""
+        """Return the element that the swizzle puts where `position` would be without it."""
         offset = replace(self, pad=0).offset(position)
         return {self.axes[0]: offset // self.line_bytes, self.axes[1]: offset % self.line_bytes // self.dtype.bytes}
 
     def offset(self, position: dict[str, Any]) -> Any:
-        """Bytes from the tile's start, for a position of ints, arrays or IR values."""
+        """Return the bytes from the tile's start, for a position of ints, arrays or IR values."""
         dense = position[self.axes[0]] * self.line_bytes + position[self.axes[1]] * self.dtype.bytes
         if self.flips:
             return reduce(xor, (dense // period % 2 * unit for period, unit in self.flips), dense)
@@ -124,7 +124,7 @@ class SharedAccess:
         return self.vectors.width * self.tile.dtype.bytes
 
     def offsets(self, starts: Sequence[dict[str, int]]) -> Array:
-        """The byte offset for each of these vectors (rows) in each thread (columns)."""
+        """Return the byte offset for each of these vectors (rows) in each thread (columns)."""
         threads = np.arange(self.layout.threads)
         position = {
             axis: np.array([start[axis] for start in starts])[:, None] + self.layout.origin(axis, threads)
@@ -133,7 +133,7 @@ class SharedAccess:
         return np.broadcast_to(self.tile.offset(position), (len(starts), len(threads)))
 
     def is_in_lane_order(self, lanes: int) -> bool:
-        """Whether each access of each wave covers one range, lane after lane."""
+        """Say whether each access of each wave covers one range, lane after lane."""
         table = self.offsets(self.vectors.starts)
         return table.shape[1] % lanes == 0 and bool((np.diff(table.reshape(-1, lanes)) == self.size).all())
 
@@ -150,6 +150,9 @@ class SharedAccess:
         return float(hits.sum(axis=-2).max(axis=-1).mean())
 
     def passes(self, target: Target, *, is_read: bool) -> float:
-        """Cycles of the shared-memory pipe that one wave's accesses take. None takes less than one for 8 bytes."""
+        """Return the cycles of the shared-memory pipe that one wave's accesses take.
+
+        None takes less than one for 8 bytes.
+        """
         each = target.lanes * max(self.size, 4) / (4 * target.shared_banks)
         return len(self.vectors.starts) * (each * self.conflict_ways(target, is_read=is_read) + 1)

@@ -31,7 +31,7 @@ _SIDE_OF = {axis: side for side, axis in AXIS_OF.items()}
 
 
 def remembered(method: Callable[[G, str], T]) -> Callable[[G, str], T]:
-    """`cached_property` for a method of one operand or axis. Selection asks hundreds of geometries."""
+    """Cache a method of one operand or axis, as `cached_property` would. Selection asks hundreds of geometries."""
 
     @wraps(method)
     def remembering(self: G, key: str, /) -> T:
@@ -46,7 +46,7 @@ def remembered(method: Callable[[G, str], T]) -> Callable[[G, str], T]:
 @dataclass(frozen=True)
 class Steps(Tiling):
     def asked(self, parameter: str, name: str) -> Any:
-        """A parameter that comes once for each tensor. None where scales or metadata have no such parameter."""
+        """Return a parameter that comes once for each tensor. None where scales or metadata have no such parameter."""
         return getattr(self.solution, f"{parameter}_{_SUFFIXES.get(name, name)}", None)
 
     def _routed(self, plan: OperandPlan) -> OperandPlan:
@@ -99,7 +99,7 @@ class Steps(Tiling):
         return min(scales.depth for scales in self.scales.values())
 
     def taken(self, name: str) -> Layout:
-        """What one team takes of a tensor for one instruction's depth, with K in logical elements."""
+        """Return what one team takes of a tensor for one instruction's depth, with K in logical elements."""
         instruction, axis, side = self.instruction, self.operands[name].axis, self.problem_type.operand_of(name)
         if name == "metadata" and instruction.indices:
             return _with_gaps(self._placed(instruction.indices, axis))
@@ -157,7 +157,10 @@ class Steps(Tiling):
 
     @remembered
     def vector_width(self, axis: str) -> int:
-        """In instruction tiles. By default enough for whole reads of a tile-contiguous operand, or stores of D."""
+        """Return it in instruction tiles.
+
+        By default it gives whole reads of a tile-contiguous operand, or stores of D.
+        """
         side, packed = _SIDE_OF[axis], self.span(axis) if self.instruction.d.threads == 1 else 1
         if asked := int(self.solution.of("vector_width", axis)):
             return ceil_div(asked, packed)
@@ -190,7 +193,7 @@ class Steps(Tiling):
         return max(least, self._instructions_per_read(), self._instructions_per_promotion() if self.promotes else 1)
 
     def _step_words(self) -> int:
-        """The registers that one instruction's depth of A and B takes."""
+        """Return the registers that one instruction's depth of A and B takes."""
         return max(1, sum(self.factor(side).registers * self.operands[side].shared_type.bits for side in "ab") // 32)
 
     def _instructions_per_promotion(self) -> int:
@@ -250,8 +253,9 @@ class Steps(Tiling):
         return self.promotes and not self.solution.local_read_width and all(map(self._could_load_matrices, "ab"))
 
     def step_layout(self, side: str) -> Layout:
-        """One step, in logical elements. Instruction j of repeat i takes the `i + j * repeats`-th run of registers.
+        """Return one step, in logical elements.
 
+        Instruction j of repeat i takes the `i + j * repeats`-th run of registers.
         A wide read takes its K values in another order than the instruction's. A and B agree on it.
         """
         run, count = self.k_run, self.instructions_per_step
@@ -262,7 +266,7 @@ class Steps(Tiling):
 
     @remembered
     def read_layout(self, side: str) -> Layout:
-        """The same, in the units that shared memory holds."""
+        """Return a step's layout in the units that shared memory holds."""
         if side in self.scales:
             return in_blocks(self.step_layout(side), self.scales[side].depth)
         return rescaled(self.step_layout(side), self.operands[side].shared_density)
@@ -282,7 +286,7 @@ class Steps(Tiling):
         return named_vectors(self.read_layout(side), self.operands[side].axis, read) if read else None
 
     def matrix_layout(self, side: str, tile: SharedTile) -> tuple[Layout, int] | None:
-        """The 16-byte rows that lanes name to load `read_layout` as 8 x 8 matrices, and the matrices in a load."""
+        """Return the 16-byte rows that lanes name to load `read_layout` as 8 x 8 matrices, and how many a load has."""
         axis, layout = self.operands[side].axis, self.read_layout(side)
         plain = self.vector_width(axis) == 1 and (self.instructions_per_step == 1 or self._loads_deep_matrices)
         plain &= not 0 < self.solution.local_read_width < self.instruction.a.run("k")
@@ -300,5 +304,5 @@ class Steps(Tiling):
 
 
 def _with_gaps(kept: Layout) -> Layout:
-    """A layout of kept values, as one of the elements that they were chosen from."""
+    """Return a layout of kept values, as one of the elements that they were chosen from."""
     return rescaled(kept, 1 / HALF)

@@ -49,7 +49,7 @@ class EpilogueGeometry:
         return max(1, self.solution.tile_n // 2) if self.gathers_pairs else self.problem_type.epilogue.pairs
 
     def paired_vector(self, name: str) -> int:
-        """The longest vector along N of a gathered tensor that crosses neither an edge nor into other columns."""
+        """Return the longest vector along N of a gathered tensor that crosses no edge, nor into other columns."""
         tensor, rows = self.kernel_type.tensors[name], max(self.problem_type.epilogue.pairs, 0)
         return math.gcd(tensor.whole_elements, self.pair_step, rows) if name == "b" else 1
 

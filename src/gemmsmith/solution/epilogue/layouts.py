@@ -18,7 +18,7 @@ from gemmsmith.targets.layout import Digits
 
 
 def cut_at(digits: Sequence[Digit], axis: str, *steps: int) -> Digits:
-    """The same digits, with those split in two that reach across one of these steps and divide evenly there."""
+    """Return the same digits, with those split in two that reach across one of these steps and divide evenly there."""
     for step in steps:
         pieces: list[Digit] = []
         for digit in digits:
@@ -32,7 +32,7 @@ def cut_at(digits: Sequence[Digit], axis: str, *steps: int) -> Digits:
 
 
 def lane_bits(layout: Layout, lanes: int) -> list[Digit]:
-    """What each bit of a lane's number moves, the lowest first. They end where a digit is not a power of two."""
+    """Return what each bit of a lane's number moves, the lowest first. They end where a digit is not a power of two."""
     bits: list[Digit] = []
     for digit in layout.thread:
         while digit.size % 2 == 0 and 1 << len(bits) < lanes:
@@ -55,7 +55,7 @@ class Pairing:
 
 
 def pairing(layout: Layout, step: int, lanes: int) -> Pairing | None:
-    """None if the two sums of a pair lie in different waves."""
+    """Find the pairs in a layout, or return None if the two sums of a pair lie in different waves."""
     pair = Digit("n", 2, step)
     register, thread = (list(cut_at(digits, "n", step, 2 * step)) for digits in (layout.register, layout.thread))
     found = Pairing(step, layout)
@@ -80,25 +80,25 @@ def pairing(layout: Layout, step: int, lanes: int) -> Pairing | None:
 
 
 def with_pairs_first(digits: Digits, step: int) -> Digits:
-    """The register digits in an order in which any leading run of them holds whole pairs."""
+    """Return the register digits in an order in which any leading run of them holds whole pairs."""
     pair, cut = Digit("n", 2, step), cut_at(digits, "n", step, 2 * step)
     return (pair, *(digit for digit in cut if digit != pair)) if pair in cut else digits
 
 
 def lanes_along(layout: Layout, axis: str, lanes: int, extent: int) -> dict[int, Digit]:
-    """By its mask, each bit of a lane's number that moves along this axis within an aligned run of that extent."""
+    """Return, by its mask, each bit of a lane's number that moves along this axis within an aligned `extent`."""
     bits = enumerate(lane_bits(layout, lanes))
     return {1 << bit: digit for bit, digit in bits if digit.axis == axis and extent % (2 * digit.step) == 0}
 
 
 def wave_digits(layout: Layout, axis: str, lanes: int, extent: int) -> list[Digit]:
-    """The digits along which one wave reduces by itself, in a tile of that extent. The widest comes first."""
+    """Return the digits along which one wave reduces by itself, in a tile of that extent. The widest comes first."""
     own = (digit for digit in layout.register if digit.axis == axis and digit.size > 1)
     return sorted((*own, *lanes_along(layout, axis, lanes, extent).values()), key=lambda digit: -digit.step)
 
 
 def holds_blocks(layout: Layout, length: int, lanes: int) -> bool:
-    """Whether each aligned run of that many columns lies within one wave."""
+    """Say whether each aligned run of that many columns lies within one wave."""
     digits = cut_at((*layout.register, *lane_bits(layout, lanes)), "n", length)
     reach = 1
     for digit in sorted((d for d in digits if d.axis == "n" and d.size > 1), key=lambda digit: digit.step):
@@ -107,12 +107,12 @@ def holds_blocks(layout: Layout, length: int, lanes: int) -> bool:
 
 
 def block_places(columns: Columns, length: int) -> int:
-    """The places in a block of that many columns. It holds both parts of each, if they lie that close."""
+    """Return the places in a block of that many columns. It holds both parts of each, if they lie that close."""
     return length // 2 if 0 < columns.pairs < length else length
 
 
 def is_separable(layout: Layout, columns: Columns) -> bool:
-    """Whether the column of a register is the column of the thread's origin plus a number that all threads share."""
+    """Say whether a register's column is that of the thread's origin plus a number that all threads share."""
 
     def runs() -> Iterator[int]:
         return (run for run in (columns.period, columns.pairs) if run > 0)

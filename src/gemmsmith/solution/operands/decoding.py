@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def decoded_once(problem_type: ProblemType, sides: Iterable[str]) -> ProblemType:
-    """The product that is left once these operands lie in the workspace as plain 16-bit matrices."""
+    """Return the product that is left once these operands lie in the workspace as plain 16-bit matrices."""
     changes: dict[str, Any] = {}
     for side in sides:
         dtype = problem_type.factor_types["ab".index(side)]
@@ -27,7 +27,7 @@ def decoded_once(problem_type: ProblemType, sides: Iterable[str]) -> ProblemType
 
 @lru_cache(maxsize=256)
 def mx_as_bf16(problem_type: ProblemType) -> ProblemType:
-    """The same product with its MX operands dequantised, for an instruction that takes no such scales.
+    """Return the same product with its MX operands dequantised, for an instruction that takes no such scales.
 
     bf16 holds every MX element times its scale exactly, unless that is out of range: see `fallback`.
     """
@@ -49,7 +49,7 @@ def mx_as_bf16(problem_type: ProblemType) -> ProblemType:
 
 
 def pairs_stored_halves(g: "Tiling") -> bool:
-    """Whether a lane multiplies codes in the pairs that lie 16 bits apart, and regroups the other operand to match.
+    """Say whether a lane multiplies codes in the pairs that lie 16 bits apart, and regroups the other operand to match.
 
     That saves a byte permutation for each pair of codes, and costs one for each pair of the other operand.
     """
@@ -63,7 +63,7 @@ def pairs_stored_halves(g: "Tiling") -> bool:
 
 
 def has_moderate_scales(problem_type: ProblemType, side: str) -> bool:
-    """Whether decoding to bf16 can fold a power of two into the scales, as `problem.orders` describes."""
+    """Say whether decoding to bf16 can fold a power of two into the scales, as `problem.orders` describes."""
     is_fp4 = (
         problem_type.tensors[side].dtype is E2M1 and problem_type.tensors[f"{side}_scales"].dtype in MODERATE_SCALES
     )

@@ -19,7 +19,7 @@ FALLBACK = Solution(
 
 @lru_cache(maxsize=256)
 def may_leave_bf16(problem_type: ProblemType) -> bool:
-    """Whether `mx_as_bf16` could change a product whose operands and result f32 holds.
+    """Say whether `mx_as_bf16` could change a product whose operands and result f32 holds.
 
     Every mxfp4 value that f32 holds is a bf16, so that cannot happen beside an operand that has no scales.
     """

@@ -10,7 +10,7 @@ MAX_BATCH_RUNS = 3  # A descriptor has five dimensions.
 
 
 def is_matrix(problem_type: ProblemType, name: str) -> bool:
-    """Whether one stride walks its rows and one its columns, with no padding. Its batch may take several."""
+    """Say whether one stride walks its rows and one its columns, with no padding. Its batch may take several."""
     if not (contraction := problem_type.contraction):
         return True
     runs = [len(contraction.runs(name, axis)) for axis in problem_type.tensors[name].axes]
@@ -19,7 +19,7 @@ def is_matrix(problem_type: ProblemType, name: str) -> bool:
 
 
 def can_be_gathered(problem_type: ProblemType, side: str) -> bool:
-    """Whether threads can copy it in units of 16 bytes, at offsets of 32 bits."""
+    """Say whether threads can copy it in units of 16 bytes, at offsets of 32 bits."""
     tensor, contraction = problem_type.tensors[side], problem_type.contraction
     is_spaced = side == "b" and contraction is not None and contraction.interleave > 1
     return min(tensor.align, tensor.whole) >= 16 and not (tensor.strided or tensor.far or is_spaced)

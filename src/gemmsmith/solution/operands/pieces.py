@@ -29,7 +29,7 @@ def scheme_for(problem_type: ProblemType, emulates_tf32: bool) -> Scheme | None:
 
 
 def _obstacle(problem_type: ProblemType) -> str:
-    """What keeps this product from being made of pieces, if anything does."""
+    """Return what keeps this product from being made of pieces, if anything does."""
     epilogue, kind = problem_type.epilogue.program, problem_type.acc_type.kind
     if problem_type.contraction or problem_type.is_encoded:
         return "a contraction, or a scaled or sparse operand"
@@ -55,7 +55,7 @@ def piece_refusals(problem_type: ProblemType, solution: Solution) -> Refusals:
 
 
 def should_emulate_tf32(problem_type: ProblemType, target: Target) -> bool:
-    """Whether the target lacks a tf32 instruction, but can do better than f32 with those for bf16."""
+    """Say whether the target lacks a tf32 instruction, but can do better than f32 with those for bf16."""
     if problem_type.factor_types != (TF32, TF32):
         return False
     if problem_type.batch_invariant:  # Whether pieces fit in the workspace depends on M.
@@ -66,7 +66,10 @@ def should_emulate_tf32(problem_type: ProblemType, target: Target) -> bool:
 
 @lru_cache(maxsize=256)
 def type_of_pieces(problem_type: ProblemType, scheme: Scheme) -> ProblemType:
-    """The product that the main kernel makes. A complex one goes to the workspace, and a last kernel finishes it."""
+    """Return the product that the main kernel makes.
+
+    A complex one goes to the workspace, and a last kernel finishes it.
+    """
     d, epilogue = problem_type.d, problem_type.epilogue
     if d.dtype.kind == "complex":
         d, epilogue = Tensor(F32, "mn"), Epilogue()

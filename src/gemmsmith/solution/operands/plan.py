@@ -89,11 +89,11 @@ class OperandPlan:
         return WHOLE if self.is_widened else self.density
 
     def stored_depth(self, depth: int) -> int:
-        """The units that it stores for this much of K."""
+        """Return the units that it stores for this much of K."""
         return depth * self.density.numerator // self.density.denominator
 
     def block(self, axis: str) -> int:
-        """The elements of the operand, along `axis`, that one scale or one byte of metadata describes."""
+        """Return the elements of the operand, along `axis`, that one scale or one byte of metadata describes."""
         if self.scales:
             return self.scales.blocks.block(axis)
         return METADATA_DEPTH if self.name == "metadata" and axis == "k" else 1

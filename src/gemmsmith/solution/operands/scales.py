@@ -19,7 +19,7 @@ class ScalePlan:
         return self.blocks.depth
 
     def entry(self, row: Any, block: Any) -> dict[str, Any]:
-        """Where the tensor holds the scale of this row of the operand and this block of K, for ints or IR values."""
+        """Return where the tensor holds the scale of this row and this block of K, for ints or IR values."""
         group = self.blocks.interleave
         return {self.axis: row // self.blocks.rows * group + block % group, "k": block // group}
 

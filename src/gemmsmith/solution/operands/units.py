@@ -17,7 +17,7 @@ _WHOLE_BLOCKS = 1 << 20  # A size that no block of scales, metadata or packed bi
 
 
 def stored_per_element(problem_type: ProblemType, name: str, axis: str) -> Fraction:
-    """Along the tensor's own axis, where interleaved scales have four blocks of K in each row."""
+    """Return the ratio along the tensor's own axis, where interleaved scales have four blocks of K in each row."""
     return Fraction(problem_type.stored_sizes(name, {axis: _WHOLE_BLOCKS})[axis], _WHOLE_BLOCKS)
 
 
@@ -33,7 +33,7 @@ def in_blocks(layout: Layout, depth: int) -> Layout:
 
 
 def rescaled(layout: Layout, ratio: Fraction) -> Layout:
-    """The same data, with `ratio` units of K for each that `layout` has. A thread must hold whole units."""
+    """Return the same data, with `ratio` units of K for each that `layout` has. A thread must hold whole units."""
     if ratio == 1:
         return layout
     groups = in_blocks(layout, ratio.denominator).stretched("k", ratio.numerator)

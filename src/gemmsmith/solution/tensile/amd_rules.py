@@ -50,7 +50,7 @@ def amd_settings(
 
 
 def _is_held_to_two_groups(asked: Asked, problem_type: ProblemType | None) -> bool:
-    """Whether this is the one kernel to which AggressivePerfMode=2 gives half of the LDS."""
+    """Say whether this is the one kernel to which AggressivePerfMode=2 gives half of the LDS."""
     is_double = problem_type is not None and problem_type.factor_types[0] is F64
     shape = asked.get("ThreadTile"), asked.get("WorkGroup")
     return asked.get("AggressivePerfMode") == 2 and is_double and shape == ((4, 4), (16, 16, 1))

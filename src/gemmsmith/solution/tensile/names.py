@@ -28,14 +28,17 @@ _MAX_ITEMS = 16
 
 
 def fixed_fields(asked: Asked, target: Target | None = None, problem_type: ProblemType | None = None) -> dict[str, Any]:
-    """The fields that selection must keep as they are. A few of Tensile's names need `target` or `problem_type`."""
+    """Return the fields that selection must keep as they are.
+
+    A few of Tensile's names need `target` or `problem_type`.
+    """
     if isinstance(asked, Solution):
         return asdict(asked)
     return translated({name: checked_value(name, value) for name, value in (asked or {}).items()}, target, problem_type)
 
 
 def subsumed_names(asked: Asked, target: Target | None = None) -> list[str]:
-    """The scheduling hints among `asked`, which set no field. Whoever shows the solution should list them."""
+    """Return the scheduling hints among `asked`, which set no field. Whoever shows the solution should list them."""
     names = asked if isinstance(asked, Mapping) else {}
     moved = (*LOAD_NAMES, "GlobalReadVectorWidth", "StaggerU") if names.get("TDMInst") else ()
     hints = [name for name in names if name in moved or (name in NAMES and NAMES[name].status == "subsumed")]
@@ -48,7 +51,7 @@ def foreign_names(names: Iterable[str], target: Target | None) -> list[str]:
 
 
 def checked_value(name: str, value: Any) -> Any:
-    """`value` in hashable form, if the name exists and may take it."""
+    """Return `value` in hashable form, if the name exists and may take it."""
     types = field_types(Solution)
     if name in types:
         return read_value(types[name], value, name)
@@ -72,7 +75,7 @@ def _frozen(value: Any, depth: int = 2) -> Any:
 
 
 def translated(asked: Mapping[str, Any], target: Target | None, problem_type: ProblemType | None) -> dict[str, Any]:
-    """`fixed_fields`, for values that have been through `checked_value`."""
+    """Return `fixed_fields`, for values that have been through `checked_value`."""
     fields, askers = dict[str, Any](), dict[str, str]()
     in_tensile_terms = not NAMES.keys().isdisjoint(asked)
     if in_tensile_terms:

@@ -21,7 +21,7 @@ _TILE_CHIPLETS = ("WorkGroupMappingXCC", "WorkGroupMappingXCCGroup")
 
 
 def in_older_names(asked: Asked) -> dict[str, Any]:
-    """Returns the same request without the newer names, and without those that another overrides."""
+    """Return the same request without the newer names, and without those that another overrides."""
     older = dict(asked)
     if older.get("StreamK") in _QUEUED:
         older["StreamK"] = 3
@@ -39,7 +39,7 @@ def in_older_names(asked: Asked) -> dict[str, Any]:
 
 
 def overridden_names(asked: Asked) -> Iterator[str]:
-    """Yields the names whose values ask for something that `in_older_names` leaves out."""
+    """Yield the names whose values ask for something that `in_older_names` leaves out."""
     if _remaps_twice(asked):
         yield from (name for name in _TILE_CHIPLETS if name in asked)
     if asked.get("StreamK") in _QUEUED:

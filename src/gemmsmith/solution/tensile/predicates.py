@@ -38,7 +38,7 @@ def requirements(asked: Mapping[str, Any], fields: Mapping[str, Any], problem_ty
 
 
 def _axes(problem_type: ProblemType | None) -> list[str]:
-    """By Tensile's index, which has the batch between N and K. Empty for an index that is only part of an axis."""
+    """List the axes by Tensile's index, which has the batch between N and K. A part of an axis has none."""
     if not (problem_type and problem_type.contraction):
         return ["m", "n", "k"] if problem_type and problem_type.batching == "single" else ["m", "n", "batch", "k"]
     whole = {problem_type.contraction.along(axis): axis for axis in AXES}

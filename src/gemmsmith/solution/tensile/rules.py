@@ -29,7 +29,7 @@ _ABOUT_SHARED_MEMORY = ("LdsPad", "LdsBlockSizePerPad", "NumLoadsCoalesced", "Wa
 
 
 def idle_names(asked: Asked, problem_type: ProblemType | None) -> Iterator[str]:
-    """Those that set a field directly, and belong to a feature that is off."""
+    """Yield the names that set a field directly, and belong to a feature that is off."""
     moved = OPERAND_SETS[asked.get("TDMInst", 0)].upper()
     yield from (name for name in LOAD_NAMES if name[-1] in moved)
     yield from ("StaggerU",) if moved else ()

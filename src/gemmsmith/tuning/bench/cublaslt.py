@@ -59,7 +59,7 @@ def _set(kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
 
 @functools.cache
 def _context(device: int) -> tuple[c_void_p, Any]:
-    """A handle, and a workspace."""
+    """Return a handle, and a workspace."""
     return _created(""), torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=torch.device("cuda", device))
 
 

@@ -48,7 +48,7 @@ def _replay(side: Side, sets: Sequence[Tensors], calls: int, stream: Any) -> Tim
 
 @functools.cache
 def _spacer(device: int) -> tuple[Any, float]:
-    """Its tensor, and its microseconds."""
+    """Return the spacer's tensor, and its microseconds."""
     floats = torch.zeros(SPACER_FLOATS, device=torch.device("cuda", device))
     alone = _replay(lambda tensors: floats.add_(1), [{}], SPACERS_ALONE, torch.cuda.Stream())
     return floats, interleaved_medians({"": alone})[""]
@@ -67,5 +67,5 @@ def calls_for(side: Side, sets: Sequence[Tensors], stream: Any, microseconds: fl
 
 
 def timer_for(side: Side, sets: Sequence[Tensors], stream: Any, *, apart: bool = True) -> Timer:
-    """With as many calls as make a graph of the usual length."""
+    """Return a timer, with as many calls as make a graph of the usual length."""
     return graph_timer(side, sets, calls_for(side, sets, stream), stream, apart=apart)

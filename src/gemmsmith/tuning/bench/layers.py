@@ -85,7 +85,7 @@ class Library:
     linear_cross_entropy: Callable[..., Any]
 
     def options(self, row: LayerRow, t: Tensors) -> dict[str, Any]:
-        """Those of a row that is one product."""
+        """Return the options of a row that is one product."""
         quantize, format = self.quantize, row.work
         function = _FUNCTIONS.get(row.work) or (lambda acc: (quantize(acc, format),))
         return {"epilogue": function, "epilogue_args": t["inputs"]}
@@ -103,7 +103,7 @@ class Library:
 
 
 def _exact(row: LayerRow, t: Tensors) -> list[Any]:
-    """In float64, a strip of rows at a time."""
+    """Compute the result in float64, a strip of rows at a time."""
     w, strips, of_weight = t["w"].double(), [], 0
     for rows in (slice(top, top + CHECKED_ROWS) for top in range(0, row.m, CHECKED_ROWS)):
         x = t["x"][rows].double()

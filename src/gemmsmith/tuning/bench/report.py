@@ -27,7 +27,7 @@ def row_line(result: Measurement) -> str:
 
 
 def _ceiling_shares(results: Sequence[Measurement], side: str) -> dict[Row | LayerRow, float]:
-    """Each row's floor over its time. The ceilings are the best rates that either side reached in this run."""
+    """Return each row's floor over its time. The ceilings are the best rates that either side reached in this run."""
     work = {result.row: (result.row.flops, result.row.bytes) for result in results}
     fastest = {r.row: min(r.peer_microseconds, *r.microseconds.values()) for r in results}
     bandwidth = max(size / fastest[row] for row, (_, size) in work.items())
@@ -40,7 +40,7 @@ def _ceiling_shares(results: Sequence[Measurement], side: str) -> dict[Row | Lay
 
 
 def summary(results: Sequence[Measurement]) -> Summary:
-    """By suite and side."""
+    """Summarise the results by suite and side."""
     found: Summary = {}
     shares = {side: _ceiling_shares(results, side) for side in _sides(results)}
     for suite in dict.fromkeys(result.row.suite for result in results):

@@ -100,7 +100,7 @@ def input_sets(row: Row) -> list[Tensors]:
 
 
 def _best_algorithms(row: Row, sets: Sequence[Tensors], stream: Any, apart: bool) -> list[Side]:
-    """Those of cuBLASLt's that lead in a short trial."""
+    """Return those of cuBLASLt's algorithms that lead in a short trial."""
     if row.dtype not in cublaslt.TYPES or row.epilogue or row.groups or row.layout[2] != "r":
         return []
     if sets[0]["d"].dtype != sets[0]["a"].dtype or not (found := cublaslt.algorithms(row.dtype, sets[0])):
@@ -122,7 +122,7 @@ def _peer_timers(row: Row, sets: Sequence[Tensors], stream: Any, apart: bool = T
 
 
 def fastest_peer(row: Row, device: int) -> Timer | None:
-    """None if PyTorch has no CUDA here, or refuses these types or sizes."""
+    """Return the fastest peer, or None if PyTorch has no CUDA here, or refuses these types or sizes."""
     if not torch.cuda.is_available():
         return None
     torch.cuda.set_device(device)
@@ -149,7 +149,7 @@ def measure(row: Row, sides: Mapping[str, Side], *, apart: bool = True) -> Measu
 
 
 def public_call(row: Row, matmul: Callable[..., object], grouped_matmul: Callable[..., object], **options: Any) -> Side:
-    """The row as a user would write it."""
+    """Return the row as a user would write it."""
     epilogue = row.problem.type.epilogue
     if row.groups:
         return lambda t: grouped_matmul(t["a"], t["b"], t["offsets"], out=t["d"], **options)

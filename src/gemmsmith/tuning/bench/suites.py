@@ -75,7 +75,7 @@ class Row:
 
 
 def suite_rows(names: Sequence[str] = ()) -> list[Row]:
-    """The plain products of the named suites, or of all."""
+    """Return the plain products of the named suites, or of all."""
     text = resources.files(__package__).joinpath("suites.csv").read_text()
     rows = [
         Row(suite, int(m), int(n), int(k), int(batch), int(groups or 0), *rest)
@@ -88,7 +88,7 @@ def suite_rows(names: Sequence[str] = ()) -> list[Row]:
 
 
 def row_for(problem: Problem) -> Row | None:
-    """The row that describes `problem`, if it is of a kind that the suites have a peer for."""
+    """Return the row that describes `problem`, if it is of a kind that the suites have a peer for."""
     problem_type = problem.type
     batch, groups = (1, problem.batch) if problem_type.ragged_axis else (problem.batch, 0)
     for epilogue in dict.fromkeys(row.epilogue for row in suite_rows()):

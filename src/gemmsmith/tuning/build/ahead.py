@@ -25,7 +25,7 @@ class Built:
 
 
 def build_library(library: Library, folder: Path, jobs: int | None = None) -> Built:
-    """Adds to what the folder holds. An entry that cannot be compiled is left out, with the reason."""
+    """Add to what the folder holds. An entry that cannot be compiled is left out, with the reason."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"), closing(Cores(jobs)) as cores:

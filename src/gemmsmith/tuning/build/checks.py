@@ -57,7 +57,7 @@ def check_job(job: Job, device: Device, turn: int) -> Verdict:
 
 
 def _runs(job: Job, sizes: Sequence[Size]) -> Iterator[tuple[Sequence[Size], Conditions, int]]:
-    """Every size and every activation at least once. The sizes of a grouped product are one group."""
+    """Yield every size and every activation at least once. The sizes of a grouped product are one group."""
     names = [activation.name for activation in job.problem_type.epilogue.activations]
     activations = [names.index(name) for name in job.activations if name in names] or list(range(len(names))) or [0]
     groups = [sizes] if job.problem_type.batching == "list" else [[size] for size in sizes]
@@ -115,7 +115,7 @@ def _call(
 
 
 def prepare_example(job: Job, device: Device, members: Sequence[Size]) -> Prepared:
-    """For dense tensors. In a list, each matrix of a batch is a product of its own."""
+    """Prepare the example for dense tensors. In a list, each matrix of a batch is a product of its own."""
     if job.problem_type.batching != "list":
         return prepare_solution(members[0].problem(job.problem_type), device, job.solution)
     shapes = [(size.m, size.n) for size in members for _ in range(size.batch)]

@@ -38,7 +38,7 @@ class Import:
 
 
 def import_logic(paths: Sequence[Path], library: Path, target: str | None = None) -> Import:
-    """Adds to the library, which is made if need be. Nothing is written unless every file can be read."""
+    """Add to the library, which is made if need be. Nothing is written unless every file can be read."""
     outcome, chosen = Import(), target_named(target) if target else None
     with paused_collector():
         entries = [entry for path in dict.fromkeys(paths) for entry in _entries(path, chosen, outcome)]

@@ -21,7 +21,7 @@ def checksums(paths: Iterable[Path]) -> dict[str, str]:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The facts of each kernel, by name."""
+    """Return the facts of each kernel, by name."""
     path, kernels = folder / MANIFEST, {}
     if not path.exists():
         return {}
@@ -46,7 +46,7 @@ class Manifest:
         return facts if facts and facts.get("stamp") == self._stamp(job.target) else {}
 
     def holds(self, name: str, job: Job) -> bool:
-        """Whether this release built it, and its files are still as they were."""
+        """Say whether this release built it, and its files are still as they were."""
         files = self._current(name, job).get("files")
         try:
             return bool(files) and checksums(self.path.with_name(file) for file in files or ()) == files
@@ -54,7 +54,7 @@ class Manifest:
             return False
 
     def refusal(self, name: str, job: Job) -> str:
-        """Why compiling it was given up before. Finding that out again would take as long as a build."""
+        """Return why compiling it was given up before. Finding that out again would take as long as a build."""
         return str(self._current(name, job).get("rejected", ""))
 
     def record(self, name: str, job: Job, **facts: object) -> None:

@@ -143,7 +143,7 @@ def _logic_section(logic: Logic, target: Target | None, index: int | None, chose
 
 
 def _unlisted(problem_type: ProblemType) -> list[Size]:
-    """For a solution that no row names."""
+    """Return the job for a solution that no row names."""
     m, n = (bool(not problem_type.contraction or problem_type.contraction.along(axis)) for axis in "mn")
     return [Size(1000 if m else 1, 520 if n else 1, 1096), Size(2048 if m else 1, 1024 if n else 1, 4096)]
 
@@ -170,7 +170,7 @@ def _logic_outcomes(ours: Imported, label: str, indices: Sequence[int]) -> Outco
 
 
 def library_sections(library: Library, label: str, limit: int | None) -> Iterator[tuple[str, list[Entry]]]:
-    """The entries of each target and problem type, with at most `limit` solutions among them."""
+    """Yield the entries of each target and problem type, with at most `limit` solutions among them."""
     groups: dict[tuple[str, ProblemType], dict[Solution, list[Entry]]] = {}
     for entry in library:
         groups.setdefault((entry.target, entry.problem.type), {}).setdefault(entry.solution, []).append(entry)
@@ -180,7 +180,7 @@ def library_sections(library: Library, label: str, limit: int | None) -> Iterato
 
 
 def entry_jobs(label: str, entries: Iterable[Entry]) -> list[Job]:
-    """For entries of one target and problem type."""
+    """Return the jobs for entries of one target and problem type."""
     sharing: dict[Solution, list[Entry]] = {}
     for entry in entries:
         sharing.setdefault(entry.solution, []).append(entry)

@@ -50,7 +50,7 @@ class _Made:
 
 
 def _make(job: Job, name: str, folder: Path | None, options: Options) -> _Made:
-    """In a worker. Only workers load the generator, which takes as long as the rest of start-up."""
+    """Build in a worker. Only workers load the generator, which takes as long as the rest of start-up."""
     from gemmsmith.tuning.build.worker import checked, written
 
     files = written(job, name, folder) if folder else None
@@ -129,7 +129,7 @@ def build_files(paths: Sequence[Path], folder: Path, options: Options, progress:
 
 
 def _build_library(path: Path, library: Library, folder: Path, options: Options, report: Report) -> list[_Stream]:
-    """Into the form that GEMMSMITH_LIBRARY loads. What is returned is left to check."""
+    """Build into the form that GEMMSMITH_LIBRARY loads. What is returned is left to check."""
     from gemmsmith.tuning.build.ahead import build_library
 
     sections = dict(library_sections(library, path.name, options.limit))
@@ -169,7 +169,7 @@ class _Run:
                 self.report.empty[stream.section.label] = next(iter(stream.reasons.counts()), "it has no solutions")
 
     def _draw(self, stream: _Stream, cores: Cores) -> bool:
-        """Whether there was a candidate to draw."""
+        """Say whether there was a candidate to draw."""
         if self.options.limit and stream.rejected_in_a_row >= MAX_REJECTED_IN_A_ROW:
             self.report.note(f"{stream.section.label} was given up after {MAX_REJECTED_IN_A_ROW:,} fruitless tries")
             return False
@@ -203,7 +203,7 @@ class _Run:
             self.pending.append((stream, job, name, work))
 
     def _collect(self) -> _Stream | None:
-        """Returns a stream that now wants another candidate."""
+        """Return a stream that now wants another candidate."""
         stream, job, name, work = self.pending.popleft()
         try:
             self._accept(stream, job, name, work.result())

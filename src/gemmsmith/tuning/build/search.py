@@ -31,7 +31,7 @@ _CONFIG_KEY = re.compile(rb"(BenchmarkProblems|ForkParameters)[\"']? *:")
 
 
 def is_config(path: Path) -> bool:
-    """Whether the file claims to be one, whole or not."""
+    """Say whether the file claims to be one, whole or not."""
     try:
         with path.open("rb") as file:
             return bool(_CONFIG_KEY.search(file.read(2**20)))
@@ -58,7 +58,7 @@ class ConfigSearches:
     notes: dict[str, None] = field(default_factory=dict)
 
     def account(self) -> tuple[dict[str, Any], list[str]]:
-        """For --json, and for people."""
+        """Return an account for --json, and for people."""
         count, rejected, hints = (
             sum(len(t.solutions) for t in self.tables),
             self.rejected.counts(),
@@ -71,7 +71,10 @@ class ConfigSearches:
         return record, [*lines, *self.notes]
 
     def write_results(self, results: Sequence[Result], library: Path, compute_units: int, modelled: bool) -> list[Path]:
-        """Into a folder beside the library. Tensile's columns cannot say "modelled", so the file's name does."""
+        """Write the results into a folder beside the library.
+
+        Tensile's columns cannot say "modelled", so the file's name does.
+        """
         times = {
             (result.problem, trial.solution): trial.microseconds
             for result in results

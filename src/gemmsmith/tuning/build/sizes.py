@@ -26,7 +26,7 @@ _MAX_SLICES = 8
 
 
 def admitted(sizes: Sequence[Size], problem_type: ProblemType, solution: Solution) -> list[Size]:
-    """Those that meet the solution's requirements, or else the nearest that do."""
+    """Return the sizes that meet the solution's requirements, or else the nearest that do."""
     passing = []
     for size in sizes:
         with suppress(Unsupported):
@@ -48,7 +48,7 @@ def _conforming(size: Size, problem_type: ProblemType, solution: Solution) -> Si
 
 
 def _along(problem_type: ProblemType, axis: str) -> list[int]:
-    """The numbers of the axis's indices, fastest first."""
+    """Return the numbers of the axis's indices, fastest first."""
     assert problem_type.contraction
     return [LETTERS.index(letter) for letter in problem_type.contraction.along(axis)]
 

@@ -22,7 +22,7 @@ class Variant:
         return "".join([*(f", {name} {value}" for name, value in self.arguments), *(f", no {n}" for n in self.null)])
 
     def settled(self, general: ProblemType) -> ProblemType:
-        """Gives the plain type of what the kernel then computes."""
+        """Give the plain type of what the kernel then computes."""
         if not general.run_time:
             return general
         epilogue = general.run_time.settled(general.epilogue, dict(self.arguments), self.null)
@@ -43,7 +43,7 @@ class Variant:
 
 
 def other_variants(general: ProblemType) -> Iterator[Variant]:
-    """Yields every other form of each tensor, and then each half of the optional ones as null, and all of them."""
+    """Yield every other form of each tensor, and then each half of the optional ones as null, and all of them."""
     if not (choices := general.run_time):
         return
     forms = (form for name, tensor in general.epilogue.inputs.items() for form in choices.forms(name, tensor))

@@ -40,7 +40,10 @@ def stamp(target: Target) -> str:
 
 
 def written(job: Job, name: str, folder: Path) -> dict[str, str]:
-    """Each file's checksum. The description beside the kernel launches a small size, which `emulate` runs quickly."""
+    """Return each file's checksum.
+
+    The description beside the kernel launches a small size, which `emulate` runs quickly.
+    """
     job = replace(job, solution=_for_dense_tensors(job.solution, job.problem_type))
     for source in kernel_sources(geometry(job.problem_type, job.solution, job.target)).values():
         try:

@@ -68,7 +68,7 @@ class Kernels:
 
 
 def alternatives(problem: Problem, target: Target) -> Iterator[Solution]:
-    """Yields the cost model's choices that hipBLASLt could launch, best first."""
+    """Yield the cost model's choices that hipBLASLt could launch, best first."""
     for solution in ranked(problem, target, fixed={"loop": "cooperative"} if target.copy_engine else None):
         if solution.split_k > 1 and not solution.takes_many_tiles:
             solution = replace(solution, split_algorithm="MultipleBuffer")

@@ -24,7 +24,7 @@ _COUNTER_BYTES = 2**20
 
 
 def ragged_sizes(kernel: CustomKernel) -> dict[str, int]:
-    """Gives a whole tile and part of another, and chunks enough for the main loop and a tail, as far as it allows."""
+    """Give a whole tile and part of another, and chunks enough for the main loop and a tail, as far as it allows."""
     wanted = {"m": kernel.tile["m"] + 19, "n": kernel.tile["n"] + 5, "k": kernel.tile["k"] * (3 + kernel.split) + 13}
     multiples = kernel.multiples if kernel.states_multiples else {"m": 8, "n": 2, "k": kernel.tile["k"]}
     return {axis: size + (-size % multiples[axis]) for axis, size in wanted.items()}
@@ -40,7 +40,7 @@ def problem_for(
     bias_type: str | None = None,
     direction: int = 0,
 ) -> Problem:
-    """Makes the problem of one call, with everything settled that the kernel leaves to run time."""
+    """Make the problem of one call, with everything settled that the kernel leaves to run time."""
     theirs = kernel.type
     for feature, is_used in {
         "is sparse or block-scaled": theirs.sparse or theirs.blocks,
@@ -123,7 +123,7 @@ class Trial:
         return grouped_launch(self.kernel, members, self.memory.map(table))
 
     def mistakes(self) -> list[str]:
-        """Says what is wrong with D, or with the sum of the parts that were left for the finishing kernel."""
+        """Say what is wrong with D, or with the sum of the parts that were left for the finishing kernel."""
         if not self.leaves_partial_sums:
             return mistakes(self.call.expected())
         problem, sums = self.call.problem, self.call.problem.type.acc_type
@@ -144,7 +144,7 @@ def try_kernel(
     inspector: emulator.Inspector | None = None,
     max_instructions: int | None = None,
 ) -> tuple[list[emulator.Fault], bool]:
-    """Returns every finding, with any wrong result last, and whether the result is right."""
+    """Return every finding, with any wrong result last, and whether the result is right."""
     call = sample_call(problem, seed)
     # The host gives one scale to a whole batch.
     shared = {name: array[:1] for name, array in call.arrays.items() if name in NULLABLE and name != "bias"}

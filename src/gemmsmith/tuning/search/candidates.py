@@ -26,12 +26,12 @@ _VIEWS: tuple[Callable[[Solution], Hashable], ...] = (
 
 
 def every_candidate(problem: Problem, target: Target, chip: Chip) -> list[Solution]:
-    """The default first, and the rest by the cost model."""
+    """Return every candidate: the default first, and the rest by the cost model."""
     return list(dict.fromkeys([ranked(problem, target, chip)[0], *ranked(problem, target, chip, broad=True)]))
 
 
 def shortlist(pool: Sequence[Solution], count: int = SHORTLIST) -> list[Solution]:
-    """In turn: the model's next few, its best of another tile, and its best of another way to share the work.
+    """Take in turn the model's next few, its best of another tile, and its best of another way to share the work.
 
     The model's favourites are near copies of each other, so where it is wrong they all are.
     """
@@ -71,7 +71,7 @@ def _in_turn(lists: Sequence[Sequence[Solution]], tried: Collection[Solution], c
 
 
 def loop_variations(problem: Problem, target: Target, solution: Solution) -> list[Solution]:
-    """Those that change the main loop, which is all that a cycle model can judge."""
+    """Return the variations that change the main loop, which is all that a cycle model can judge."""
     return [other for other in _changed(problem, target, solution, _loop_changes(solution)) if other != solution]
 
 
@@ -86,7 +86,7 @@ def _changed(
 
 
 def _changes(problem: Problem, s: Solution) -> Iterator[dict[str, Any]]:
-    """Those that the candidates leave at one value, the most telling first. None makes a sum atomic."""
+    """Yield the changes that the candidates leave at one value, the most telling first. None makes a sum atomic."""
     has_bands = problem.m > s.tile_m * s.cluster_m and problem.n > s.tile_n * s.cluster_n  # Or there is one order.
     yield from ({"mapping": width} for width in (-8, 16, 4, -16) if has_bands)
     if s.split_k > 1:

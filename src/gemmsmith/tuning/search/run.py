@@ -102,7 +102,7 @@ def search(
 
 
 def _incumbent(library: Library, request: Request, hardware: Hardware) -> Solution | None:
-    """The solution that this search would replace, so that a short run never undoes a long one."""
+    """Return the solution that this search would replace, so that a short run never undoes a long one."""
     for entry in library.entries_for(hardware.target.name, request.problem):
         if entry.device == ("" if hardware.is_emulated else hardware.chip.name) and entry.basis != "imported":
             return entry.solution
@@ -124,7 +124,10 @@ class _Run:
         self._finished = queue.SimpleQueue[tuple[int, Result] | BaseException]()
 
     def results(self) -> Iterator[tuple[int, Result]]:
-        """As they finish, until the deadline. The caller then closes the pool, which stops the GPU slots."""
+        """Yield the results as they finish, until the deadline.
+
+        The caller then closes the pool, which stops the GPU slots.
+        """
         for number, slot in enumerate(self._pool.slots):
             threading.Thread(target=self._work, args=(number, slot), daemon=True).start()
         with suppress(queue.Empty):
@@ -154,7 +157,10 @@ class _Run:
                 )
 
     def _claim(self, number: int) -> tuple[int, float] | None:
-        """The next problem, and when its heats must end: it gets its share of the time that no GPU slot has claimed."""
+        """Take the next problem, and say when its heats must end.
+
+        It gets its share of the time that no GPU slot has claimed.
+        """
         with self._lock:
             now = time.monotonic()
             if not self._waiting or now > self._deadline:

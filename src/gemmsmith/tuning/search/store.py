@@ -109,14 +109,14 @@ class TrialStore:
             raise self._unusable(error) from error
 
     def search_key(self, hardware: Hardware, problem: Problem, anchor: Solution) -> str:
-        """Its key. Times compare only beside the same anchor."""
+        """Return the search's key. Times compare only beside the same anchor."""
         facts = *_place(hardware, problem), hardware.generator
         key = hashlib.sha256(json.dumps([*facts, _text(anchor)]).encode()).hexdigest()
         self._execute("INSERT OR IGNORE INTO contests VALUES (?, ?, ?, ?, ?)", key, *facts)
         return key
 
     def earlier_leaders(self, hardware: Hardware, problem: Problem, count: int) -> list[Solution]:
-        """The fastest that other releases of the generator found for this problem and device."""
+        """Return the fastest that other releases of the generator found for this problem and device."""
         query = """SELECT solution FROM trials JOIN contests USING (contest)
             WHERE target = ? AND device = ? AND problem = ? AND generator != ? AND status = 'ok'
             GROUP BY solution ORDER BY min(microseconds / anchor_microseconds), solution LIMIT ?"""

@@ -70,7 +70,7 @@ def result_row(result: Result, names: Sequence[str] = ()) -> Row:
 
 
 def overall(rows: Iterable[Row], column: str) -> tuple[float, float] | None:
-    """A speed-up's geometric mean, and its value for the whole workload with each problem weighed by its calls."""
+    """Return a speed-up's geometric mean, and its value for the workload with each problem weighed by its calls."""
     known = [(row.calls * row.microseconds, gain) for row in rows if row.microseconds and (gain := vars(row)[column])]
     if not known:
         return None

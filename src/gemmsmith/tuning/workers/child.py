@@ -32,7 +32,7 @@ class Stopped(Error):
 
 
 def _environment() -> dict[str, str]:
-    """With no built folders: their kernels may be another release's, and are not what is to be timed or stored."""
+    """Leave built folders out. Their kernels may be another release's, and are not what is to be timed or stored."""
     return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GEMMSMITH_LIBRARY": ""}
 
 
@@ -123,7 +123,7 @@ def serve() -> None:
 
 
 def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
-    """In a thread of its own, so that even a hung process follows its parent out."""
+    """Listen in a thread of its own, so that even a hung process follows its parent out."""
     try:
         while True:
             requests.put(pickle.load(pipe))

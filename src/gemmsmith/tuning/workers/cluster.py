@@ -131,7 +131,7 @@ class ClusterPool:
         self.slots = [_ClusterSlot(self, number, address) for number, address in enumerate(workers)]
 
     def _survey(self) -> dict[str, Hardware]:
-        """The hardware of the workers that are alive. Each is asked once."""
+        """Return the hardware of the workers that are alive. Each is asked once."""
         new = [address for address in self.await_workers() if address not in self._found]
         asked = {address: self.task(address, None, PATIENCE_SECONDS, find_hardware, self.worker) for address in new}
         for address, task in asked.items():
@@ -157,7 +157,7 @@ class ClusterPool:
         raise self.failure(f"no worker with {self.hardware.chip.name} is left")
 
     def workers(self) -> dict[str, int]:
-        """With the number of threads of each."""
+        """Return the workers, with the number of threads of each."""
         try:
             return dict(self._client.nthreads())
         except Exception as error:

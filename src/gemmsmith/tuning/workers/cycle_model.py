@@ -22,7 +22,7 @@ UNHIDDEN_SHARE = 0.1  # Of the shorter of arithmetic and memory traffic, as in t
 
 
 def bank_conflicts(g: Geometry) -> dict[str, dict[str, float]]:
-    """For each tile in shared memory, the passes through the banks for each one that a conflict-free access takes.
+    """Return, for each tile in shared memory, the passes through the banks for each that a conflict-free access takes.
 
     No lane writes a tile that the Tensor Data Mover brings.
     """

@@ -22,7 +22,10 @@ MAX_SPLIT = 3
 
 
 def reduced(problem: Problem, solution: Solution) -> Problem:
-    """A little over one tile each way. Each size keeps its remainder by 16, and so its alignment."""
+    """Return a problem of a little over one tile each way.
+
+    Each size keeps its remainder by 16, and so its alignment.
+    """
     parts = min(solution.split_k, MAX_SPLIT) * solution.cluster_k
     limits = {"m": solution.tile_m, "n": solution.tile_n, "k": solution.tile_k * CHUNKS * parts}
     m, n, k = (

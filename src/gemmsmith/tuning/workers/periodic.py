@@ -31,7 +31,7 @@ def _periods(problem_type: ProblemType) -> dict[str, int]:
 
 
 def _spans_periods(problem_type: ProblemType) -> bool:
-    """Whether some output depends on more than one period, or on which period it lies in."""
+    """Say whether some output depends on more than one period, or on which period it lies in."""
     program = problem_type.epilogue.program
     if problem_type.epilogue.function:
         return "n" in program.finals or any("row" in each.positions for each in (program, *program.finals.values()))
@@ -46,7 +46,7 @@ def uneven_ends(total: int, groups: int, seed: int = 0) -> Array:
 
 
 def periodic_call(problem: Problem, seed: int = 0, **scalars: complex) -> tuple[HostCall, Callable[[], list[str]]]:
-    """A call on dense arrays, and a function that says what is wrong with its outputs as they then stand."""
+    """Return a call on dense arrays, and a function that says what is wrong with its outputs as they then stand."""
     problem_type = problem.type
     if _spans_periods(problem_type) or problem_type.batching == "ragged_k":
         call = sample_call(problem, seed, integers=False, **scalars)

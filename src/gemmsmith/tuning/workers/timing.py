@@ -124,7 +124,7 @@ class Workbench:
         }
 
     def check(self, prepared: Prepared) -> list[str]:
-        """What is wrong with its result, on a poisoned output."""
+        """Return what is wrong with its result, on a poisoned output."""
         outputs = [(address, self._host.arrays[name]) for name, address in self._outputs.items()]
         for address, array in outputs:
             self._stream.fill(address, POISON, array.nbytes)
@@ -144,7 +144,7 @@ class Workbench:
         return self._graphs.timer(call, calls)
 
     def vendor_timer(self) -> Timer | None:
-        """The same product by PyTorch's fastest way, on tensors of its own; None where we know of no such way."""
+        """Time the same product by PyTorch's fastest way, on tensors of its own, or return None if we know of none."""
         row = row_for(self.problem)
         if row is None or self.device.target.vendor != "nvidia" or not importlib.util.find_spec("torch"):
             return None

@@ -102,7 +102,7 @@ def dense_stand_in(problem: Problem) -> Problem:
 
 
 def _aligned_length(problem_type: ProblemType, name: str) -> int:
-    """The fewest logical elements along the tensor's fastest axis that it stores in a multiple of 16 bytes."""
+    """Return the fewest logical elements along the tensor's fastest axis that it stores in a multiple of 16 bytes."""
     axis, size, length = problem_type.tensors[name].fastest, problem_type.tensors[name].dtype.bytes, 1
     while problem_type.stored_sizes(name, {axis: length})[axis] * size % MAX_ALIGN:
         length *= 2
@@ -142,7 +142,10 @@ def make_inputs(worker: Worker, problem: Problem) -> None:
 
 
 def load_inputs(worker: Worker) -> None:
-    """Also frees those of the previous problem: that stalls the card, so it needs the card's lock as well."""
+    """Load the inputs, and free those of the previous problem.
+
+    That stalls the card, so it needs the card's lock as well.
+    """
     while len(_sessions) > 1:
         _sessions.pop(0).stack.close()
     session = _session()
@@ -150,7 +153,7 @@ def load_inputs(worker: Worker) -> None:
 
 
 def time_beside(worker: Worker, solution: Solution, kernels: Kernels, anchor: Solution) -> tuple[float, float]:
-    """The microseconds of the solution, and of the anchor in between."""
+    """Return the microseconds of the solution, and of the anchor in between."""
     session = _session()
     for key in kernels:  # They may have been compiled on another machine.
         cached(key, session.device.target, partial(kernels.__getitem__, key))

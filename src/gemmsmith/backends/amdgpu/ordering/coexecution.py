@@ -22,14 +22,14 @@ def separate_vector_work(program: Program) -> Program:
 
 
 def _beside(hazards: Hazards, inst: Inst) -> int:
-    """The vector instructions that may run before it has finished."""
+    """Return the vector instructions that may run before it has finished."""
     if inst.unit is Unit.MATRIX and inst.multiply:
         return hazards.beside_matrix(inst.multiply)
     return int(inst.unit is Unit.TRANSCENDENTAL)
 
 
 def vector_distance(hazards: Hazards, first: Inst, second: Inst) -> int:
-    """The vector instructions that must lie between the two."""
+    """Return the vector instructions that must lie between the two."""
     if first.unit is second.unit is Unit.MATRIX:
         return (_beside(hazards, first) + 1) * bool(first.writes & second.reads & ~second.writes)
     touched = first.writes & second.reads | (first.reads | first.writes) & second.writes

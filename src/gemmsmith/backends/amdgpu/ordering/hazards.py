@@ -65,12 +65,12 @@ def _after_vector(hazards: Hazards, first: Inst, second: Inst) -> int:
 
 
 def _stored_data(inst: Inst) -> int:
-    """The registers of a store that is too wide to read them all as it issues."""
+    """Return the registers of a store that is too wide to read them all as it issues."""
     return next((ref.bits for ref in inst.read if ref.size > 2 and ref.reg.file != "s"), 0)
 
 
 def distance(hazards: Hazards, first: Inst, second: Inst) -> int:
-    """The wait states that must lie between the two."""
+    """Return the wait states that must lie between the two."""
     if first.unit in VECTOR_MEMORY:
         return hazards.wide_store_to_overwrite * bool(
             second.unit in _ARITHMETIC and _stored_data(first) & second.writes
@@ -85,7 +85,7 @@ def distance(hazards: Hazards, first: Inst, second: Inst) -> int:
 
 
 def _reach(hazards: Hazards, inst: Inst) -> int:
-    """No less than the longest distance that anything may have to keep from it."""
+    """Return no less than the longest distance that anything may have to keep from it."""
     if inst.unit in VECTOR_ALU:
         return 5 if inst.writes & SCALAR_BITS else 3
     if inst.multiply:
@@ -96,7 +96,7 @@ def _reach(hazards: Hazards, inst: Inst) -> int:
 
 
 def _across(hazards: Hazards, recent: list[tuple[Inst, int, int]], access: Inst) -> int:
-    """When a memory instruction may issue, given what lies between it and the arithmetic that feeds it."""
+    """Return when a memory instruction may issue, given what lies between it and the arithmetic that feeds it."""
     ready = 0
     for first, written, _ in recent:
         if first.unit in VECTOR_ALU and first.writes & access.reads:

@@ -41,7 +41,7 @@ def _fields(inst: Inst) -> dict[int, Source]:
 
 
 def _needed(inst: Inst) -> tuple[int, int]:
-    """The bits of the mode, and which of them matter."""
+    """Return the bits of the mode, and which of them matter."""
     if inst.unit is Unit.LABEL or inst.unit is Unit.BRANCH:
         return 0, 0xFF
     bits = cares = 0

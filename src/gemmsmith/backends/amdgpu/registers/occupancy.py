@@ -19,7 +19,7 @@ def waves_per_group(kernel: Kernel) -> int:
 
 
 def register_budget(kernel: Kernel, target: AmdTarget) -> int:
-    """The most that a lane may have, if `kernel.occupancy` work-groups are to fit."""
+    """Return the most that a lane may have, if `kernel.occupancy` work-groups are to fit."""
     waves = ceil_div(waves_per_group(kernel) * kernel.occupancy, SIMDS_PER_UNIT)
     return _file_depth(target) // waves // target.register_granule * target.register_granule
 
@@ -29,7 +29,7 @@ def waves_per_simd(target: AmdTarget, registers: int) -> int:
 
 
 def group_limits(program: Program) -> dict[str, int]:
-    """The work-groups on a compute unit that each resource allows."""
+    """Return the work-groups on a compute unit that each resource allows."""
     return _limits(program.kernel.signature, program.lane_registers, program.target)
 
 

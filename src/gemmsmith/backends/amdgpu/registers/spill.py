@@ -30,7 +30,7 @@ def spill_scalars(program: Program, lives: dict[Reg, Life], limit: int) -> Progr
 
 
 def _victims(program: Program, lives: dict[Reg, Life], limit: int) -> list[Reg]:
-    """At the most crowded point, the register that is mentioned least for the length of its life, and so on."""
+    """Choose, at the most crowded point, the register that is mentioned least for the length of its life, and so on."""
     scalars = {reg: life for reg, life in lives.items() if reg.file == "s"}
     cost = {reg: life.mentions for reg, life in scalars.items() if not reg.fixed and life.end - life.start > 2}
     labels = program.label_positions()

@@ -190,7 +190,7 @@ def _concat(e: Emitter, op: Op) -> None:
 
 
 def _clearing_multiply(e: Emitter, var: Value) -> MatrixInstruction | None:
-    """One that clears an accumulator no slower than a move for each register does."""
+    """Return a multiply that clears an accumulator no slower than a move for each register does."""
     instruction = e.sharing.multiplied_by.get(var)
     if not (instruction and instruction.d.threads > 1 and e.target.joint_register_file) or e.masked:
         return None

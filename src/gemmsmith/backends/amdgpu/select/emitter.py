@@ -54,7 +54,7 @@ class Emitter:
         return new("s", self.mask_words)
 
     def place(self, value: Value) -> Ref:
-        """The registers of a value that is not a constant."""
+        """Return the registers of a value that is not a constant."""
         if (place := self.places.get(value)) is None:
             size = self.mask_words if value.type is PRED else value.type.words
             if home := self.sharing.homes.get(value):
@@ -70,7 +70,7 @@ class Emitter:
         return "s" if value.type is PRED or (value.uniform and value.type not in (F32, F64)) else "v"
 
     def adds_to_zero(self, op: Op) -> bool:
-        """Whether this is a multiply whose addend is the constant zero, or the assignment that this makes needless."""
+        """Say whether this is a multiply that adds to the constant zero, or the assignment that this spares."""
         return op in self.sharing.from_zero and self.dialect.constant_addend
 
     def words(self, value: Value) -> list[Source]:
@@ -81,7 +81,7 @@ class Emitter:
         return [bits_of(value) >> 32 * word & ALL_ONES for word in range(value.type.words)]
 
     def source(self, value: Value) -> Source:
-        """The whole value as one operand."""
+        """Return the whole value as one operand."""
         if value.const is None:
             return self.place(value)
         words = self.words(value)
@@ -104,7 +104,7 @@ class Emitter:
         return result
 
     def forget(self) -> None:
-        """At a point that other paths reach, or where lanes come back on."""
+        """Forget what is known, at a point that other paths reach, or where lanes come back on."""
         self.in_scc = None
         self.recent.clear()
 
@@ -123,7 +123,7 @@ class Emitter:
         return self.copy("v", source.words)
 
     def in_scalar(self, source: Source) -> Source:
-        """For a uniform value, which a float operation may have left in a vector register."""
+        """Return a scalar register for a uniform value, which a float operation may have left in a vector register."""
         if file_of(source) not in ("v", "a"):
             return source
         assert isinstance(source, Ref)

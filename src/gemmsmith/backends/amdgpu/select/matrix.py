@@ -33,7 +33,7 @@ def _in_wave(e: Emitter, op: Op, acc: Ref, operands: list[Ref]) -> None:
 
 
 def _selectors(e: Emitter, instruction: MatrixInstruction, starts: list[int]) -> str:
-    """The fields that say which part of a register holds scales or indices that do not fill it."""
+    """Return the fields that say which part of a register holds scales or indices that do not fill it."""
     if min(instruction.scale_or_index_bytes, default=4) >= 4:
         return ""
     if instruction.is_sparse:

@@ -92,7 +92,7 @@ def _find_views(body: Block, ops: list[Op], sharing: Sharing) -> None:
 
 
 def _whole_sources(concat: Op, makers: dict[Value, Op], sharing: Sharing) -> tuple[Value, ...]:
-    """The loaded values or variables that it joins, if it takes views of every word of each, in order."""
+    """Return the loaded values or variables that it joins, if it takes views of every word of each, in order."""
     if not sharing.views.issuperset(concat.args):
         return ()
     cuts = [makers[part] for part in concat.args]
@@ -109,7 +109,10 @@ def _whole_sources(concat: Op, makers: dict[Value, Op], sharing: Sharing) -> tup
 
 
 def _can_overwrite(op: Op, assignment: Op) -> bool:
-    """Whether `op` may write the variable directly. One that takes several instructions might yet need to read it."""
+    """Say whether `op` may write the variable directly.
+
+    One that takes several instructions might yet need to read it.
+    """
     var, value = assignment.results[0], assignment.args[0]
     if var.type is PRED or not value.type.words:
         return False

@@ -123,7 +123,7 @@ class TdmOperand:
         return Span(size, self._stored("k", item.product.size("k")) - chunk * each - first, item.chunk_step * each)
 
     def slabs(self, item: WorkItem, chunk: Value) -> Iterator[Slab]:
-        """This wave's, starting at `chunk`. Every offset is a 64-bit product."""
+        """Yield this wave's slabs, starting at `chunk`. Every offset is a 64-bit product."""
         g, tile, view = self.g, self.tile, item.product.view(self.name)
         (slow, fast), rows = tile.axes, tile.axes.replace("k", "")
         number = ir.wave_id() // 2 if g.solution.engine_separate_waves else ir.wave_id()

@@ -81,12 +81,15 @@ class TdmGeometry(CooperativeGeometry):
         return stored_per_element(self.kernel_type, name, axis)
 
     def unit_bytes(self, name: str) -> int:
-        """What its descriptors count: an element, or as much of one as its addresses are aligned to."""
+        """Return what its descriptors count: an element, or as much of one as its addresses are aligned to."""
         tensor = self.kernel_type.tensors[name]
         return min(tensor.dtype.bytes, tensor.align, UNIT_BYTES[-1])
 
     def moves_elements(self, name: str) -> bool:
-        """Whether a line in shared memory is not contiguous in the tensor. A third dimension then steps along it."""
+        """Say whether a line in shared memory is not contiguous in the tensor.
+
+        A third dimension then steps along it.
+        """
         return self.kernel_type.tensors[name].strided or self.transposes(name)
 
     def is_k_major(self, side: str) -> bool:
@@ -104,7 +107,7 @@ class TdmGeometry(CooperativeGeometry):
         return 2 if self.solution.engine_split and name in AXIS_OF else 1
 
     def slabs(self, name: str, tile: TdmTile) -> int:
-        """As many as the waves can share evenly; 0 if not even one can be described."""
+        """Return as many slabs as the waves can share evenly, or 0 if not even one can be described."""
         return next(
             (count for count in range(self.issuing_waves, 0, -1) if tile.can_be_cut(count * self.halves(name))), 0
         )

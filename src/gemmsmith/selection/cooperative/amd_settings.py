@@ -12,7 +12,7 @@ STAGGER, STAGGER_BYTES = 8, 256  # Each is the commonest choice among hipBLASLt'
 ALIASING_ROW_BYTES = 2048  # Rows that are a multiple of this apart start in few of the memory channels.
 
 
-def refinements(problem: Problem, g: CooperativeGeometry, chip: Chip) -> Iterator[Fields]:
+def settings_for_size(problem: Problem, g: CooperativeGeometry, chip: Chip) -> Iterator[Fields]:
     """Yield each setting that suits this size. Its fields are taken together, or not at all."""
     if not isinstance(g.target, AmdTarget):
         return
@@ -25,7 +25,7 @@ def refinements(problem: Problem, g: CooperativeGeometry, chip: Chip) -> Iterato
 
 
 def _is_streamed(problem: Problem, g: CooperativeGeometry, chip: Chip, side: str) -> bool:
-    """Whether one tile alone reads each byte of the operand, and there are enough to push the other out of L2."""
+    """Say whether one tile alone reads each byte of the operand, and there are enough to push the other out of L2."""
     other, other_axis = ("b", "n") if side == "a" else ("a", "m")
     is_read_once = problem.sizes[other_axis] <= g.solution.tile(other_axis) and not problem.type.contraction
     size = tensor_bytes(problem, side)
@@ -33,7 +33,7 @@ def _is_streamed(problem: Problem, g: CooperativeGeometry, chip: Chip, side: str
 
 
 def _rows_alias(problem: Problem, g: CooperativeGeometry) -> bool:
-    """Whether work-groups that all start K at 0 would queue for the same channels. Rows are taken to be dense."""
+    """Say whether work-groups that all start K at 0 would queue for the same channels. Rows are taken to be dense."""
     kernel_type = g.kernel_type
     if kernel_type.batch_invariant or kernel_type.contraction or g.transported_by("tdm"):
         return False
