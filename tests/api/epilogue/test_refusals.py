@@ -29,6 +29,8 @@ AT_THE_LINE = [
     (lambda acc: acc[::-1], Unsupported, "not rows or batches"),
     (lambda acc: acc[:, :4], Unsupported, "4 columns cannot come from a product with 12"),
     (lambda acc: acc[:, :6] * acc[:, 1::2], Unsupported, "in one way throughout"),
+    (lambda acc: acc.astype(int), Unsupported, r"result of int64; use .astype\(numpy.int32\)"),
+    (lambda acc: (acc > 0).astype(bool), Unsupported, "no kernel writes a result of bool"),
     (lambda acc: acc.T, Unsupported, "cannot use .T"),
     (lambda acc: acc if acc > 0 else -acc, Unsupported, "cannot branch"),
     (lambda acc: math.exp(acc), Unsupported, "not math's"),

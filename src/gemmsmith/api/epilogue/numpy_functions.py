@@ -10,9 +10,9 @@ import numpy as np
 
 from gemmsmith.api.epilogue import reductions, shaping
 from gemmsmith.api.epilogue.arrays import Traced, elementwise, lifted, where
-from gemmsmith.errors import InvalidInput, Unsupported, unknown
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import dtype_named
-from gemmsmith.problem.dtypes import ALL_DTYPES, DTYPES, F64, stored_as
+from gemmsmith.problem.dtypes import ALL_DTYPES, BOOL, DTYPES, F64, I64, stored_as
 from gemmsmith.problem.epilogue.elementwise import ARITHMETIC, LOGIC, TESTS, WHOLE
 from gemmsmith.problem.epilogue.expression import call
 from gemmsmith.problem.epilogue.program import Fold
@@ -51,9 +51,9 @@ def _astype(x: Traced, dtype: Any, *, copy: bool = True) -> Traced:
     if isinstance(dtype, str) and (dtype not in ALL_DTYPES or dtype == "i8"):  # To NumPy, that is 8 bytes.
         dtype = np.dtype(dtype)
     if dtype in (bool, np.bool_):
-        return elementwise(lambda condition: condition, [x], "bool", conditions=1)
+        return elementwise(lambda condition: condition, [x], "bool", conditions=1, cast=BOOL)
     if dtype in (int, np.int64):
-        return elementwise(WHOLE["trunc"], [x], "int")
+        return elementwise(WHOLE["trunc"], [x], "int", cast=I64)
     wanted = stored_as(dtype_named(dtype if dtype is not float else F64))
     if wanted.name not in DTYPES or wanted.kind == "complex":
         raise Unsupported(
@@ -126,7 +126,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def called(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if name not in _FUNCTIONS:
-        raise Unsupported(f"an epilogue cannot fuse {name}: {unknown('function', name, _FUNCTIONS)}")
+        raise Unsupported(f"an epilogue cannot fuse {name}; docs/epilogues.md lists the functions that it can")
     function = _FUNCTIONS[name]
     try:
         return function(*args, **options)

@@ -21,7 +21,7 @@ from gemmsmith.api.epilogue.reductions import CALL, Call, Pick, Product
 from gemmsmith.api.epilogue.shaping import Mismatch, reshape
 from gemmsmith.errors import Error, InvalidInput, Unsupported
 from gemmsmith.problem import DType, Tensor
-from gemmsmith.problem.dtypes import F32
+from gemmsmith.problem.dtypes import BOOL, F32, I64
 from gemmsmith.problem.epilogue.columns import Columns
 from gemmsmith.problem.epilogue.expression import ROUNDINGS, Expr, named
 from gemmsmith.problem.epilogue.function import (
@@ -156,6 +156,9 @@ def _read(reading: Reading, call: Call, results: Sequence[Traced | Quantizing], 
         values = _values(result)
         axes = values.source if values.source in ("m", "n") else "mn"
         name = "d" if axes == "mn" and all(each.name != "d" for each in outputs) else OUTPUT_NAMES[position]
+        if values is result and values.cast in (BOOL, I64):
+            remedy = "numpy.int8" if values.cast is BOOL else "numpy.int32"
+            raise at_line(values.line, f"no kernel writes a result of {values.dtype}; use .astype({remedy})")
         columns, parts = _parts(reading, values, axes)
         placement = _placement(values.shape, axes, call.product)
         if isinstance(result, Quantizing):
