@@ -197,7 +197,8 @@ class Size(IntegerLike):
         return self._unary("{}.bit_length()", self.value.bit_length())
 
     def _operate(self, symbol: str, left: Any, right: Any) -> Any:
-        function, operands = _FUNCTIONS[symbol], [_operand(each, self.trace) for each in (left, right)]
+        function = _FUNCTIONS[symbol]
+        operands = [_operand(each, self.trace) for each in (left, right)]
         if any(each is NotImplemented for each in operands) or Size not in map(type, operands):
             return function(*(int(each) if type(each) is Size else each for each in (left, right)))
         if (same := unchanged_operand(symbol, *operands)) is not None:

@@ -197,7 +197,8 @@ def _addresses(prepared: Prepared, first: Addresses, table: int) -> Addresses:
 
 
 def _run_host_arrays(prepared: Prepared, members: Sequence[Member], scalars: Scalars) -> None:
-    problem_type, device, routines = prepared.problem.type, prepared.device, [routine for routine, _, _ in members]
+    problem_type, device = prepared.problem.type, prepared.device
+    routines = [routine for routine, _, _ in members]
     arrays = {
         f"{ROLES[name]} {index}": span.at(addresses[ROLES[name]])
         for index, (routine, _, addresses) in enumerate(members)

@@ -166,7 +166,8 @@ def _described(role: str, span: Span, placed: Placed, sizes: dict[str, int], spl
     strides = split.strides[role]
     address = alignment(MAX_ALIGN, span.address, *(axis.strides[role] for axis in split.outer))
     if not span.size:  # Libraries give an empty array any address and strides at all.
-        strides, address = packed_strides(Tensor(span.dtype, placed.axes), {**sizes, "batch": 1}), 0
+        strides = packed_strides(Tensor(span.dtype, placed.axes), {**sizes, "batch": 1})
+        address = 0
     return describe(span.dtype, placed.axes, sizes, strides, address), strides
 
 

@@ -80,7 +80,8 @@ class Plan:
             for name, value in arguments.items()
             if name in (*SCALES, "offsets", "rows") and _is_plain(value)
         }
-        offsets, arguments = arguments.get("offsets"), with_arrays(flattened(given(arguments, self._operands)))
+        offsets = arguments.get("offsets")
+        arguments = with_arrays(flattened(given(arguments, self._operands)))
         if "activation" in arguments:
             arguments["activation"] = traced(arguments["activation"])
         if isinstance(arguments.get("solution"), Mapping):

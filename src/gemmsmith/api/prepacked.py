@@ -34,7 +34,8 @@ def _reads_shuffled(side: str, arguments: Arguments) -> bool:
 
 def _decodes(side: str, arguments: Arguments) -> bool:
     """Say whether this call can decode that operand to 16 bits, which is the only way to read the other orders."""
-    other, precision = arguments["b" if side == "a" else "a"], arguments.get("precision")
+    other = arguments["b" if side == "a" else "a"]
+    precision = arguments.get("precision")
     is_sparse = isinstance(other, Encoded) and hasattr(other, "metadata")
     return not is_sparse and (precision is None or _names_16_bits(precision))
 

@@ -87,7 +87,9 @@ class Shapes:
         return Placed(axes, Strides(**own), steps[:-2])
 
     def _vector(self, name: str, span: Span) -> Placed:
-        allowed, sizes, shape = _VECTOR_AXES.get(name, "nm"), {"m": self.m, "n": self.n}, span.shape
+        allowed = _VECTOR_AXES.get(name, "nm")
+        sizes = {"m": self.m, "n": self.n}
+        shape = span.shape
         if self.ragged == "m" and shape == (*self.batch, self.n) and shape != (self.m, 1):
             span = span.with_axis(1)
         span = self._with_dropped_axes(span)

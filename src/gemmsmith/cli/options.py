@@ -146,7 +146,8 @@ class ProblemFlags:
             raise unknown("operand to conjugate", self.conjugate, ("a", "b", "ab"))
         if is_tf32 and self.precision:
             raise InvalidInput("--dtype tf32 already sets the precision; use --dtype f32 with --precision")
-        precision, activations = "tf32" if is_tf32 else self.precision, _items(self.activation)
+        precision = "tf32" if is_tf32 else self.precision
+        activations = _items(self.activation)
         is_gradient = any(name in FORMULAS and FORMULAS[name].is_gradient for name in activations)
         same = ("out_dtype", "input_rounding", "accumulate", "activation_index")
         switches = ("fast_accumulate", "stochastic_rounding", "batch_invariant")

@@ -39,7 +39,10 @@ def run(
     Example: gemmsmith run --dtype e4m3_1x128 --dtype-b e4m3_128x128 --target sm_90a
     Example: gemmsmith run --dtype f16 --sparse a
     """
-    problem, device, fixed, scalars = flags.problem(), flags.open_device(), flags.fixed(), flags.scalars()
+    problem = flags.problem()
+    device = flags.open_device()
+    fixed = flags.fixed()
+    scalars = flags.scalars()
     check_emulated_work([problem], device, flags.device)
     prepared = prepare(problem, device, fixed=fixed)
     source = _kept_source(prepared, scalars)

@@ -112,7 +112,8 @@ def _replayed(device: Gpu, flags: ProblemFlags) -> list[str]:
     """Run the product as tuning does it: captured on a stream, and replayed between two events."""
     prepared = prepare(flags.problem(), device, fixed=flags.fixed())
     call = sample_call(prepared.problem)
-    expected, scalars = call.expected(), scalar_arguments(prepared.problem.type, call.scalars)
+    expected = call.expected()
+    scalars = scalar_arguments(prepared.problem.type, call.scalars)
     with device.holding(call.arrays, ["d"]) as held, device.stream() as stream:
         replay = stream.timer(lambda: prepared.run(held, scalars, stream.handle))
         microseconds = min(replay(), replay())

@@ -38,7 +38,7 @@ def _widened(inst: Instruction, mode: int) -> Instruction:
         if isinstance(operand, Register) and operand.file == "v":
             if operand.first >= BANK:
                 raise Fault("bad operand", "this chip has no accumulation registers")
-            bank = 0 if (field := fields.get(index)) is None else mode >> 2 * field & 3
+            bank = 0 if (field := fields.get(index)) is None else mode >> (2 * field) & 3
             operands[index] = operand._replace(first=BANKED + BANK * bank + operand.first)
     return inst._replace(operands=tuple(operands), partner=inst.partner and _widened(inst.partner, mode))
 

@@ -40,7 +40,8 @@ class Cohort:
     ) -> None:
         """Start all waves of `groups`. `shape` is the vector registers, the waves of one group, and the lanes."""
         registers, waves, self.lanes = shape
-        self.groups, self.waves = np.repeat(groups, waves), np.tile(np.arange(waves), len(groups))
+        self.groups = np.repeat(groups, waves)
+        self.waves = np.tile(np.arange(waves), len(groups))
         self.slots = np.repeat(np.arange(len(groups)), waves)  # Which part of `lds` each wave has.
         self.lds, self.clusters, self.memory, self.pipeline = lds, clusters, memory, pipeline
         self.replay: Replay | None = None
@@ -89,7 +90,8 @@ class Cohort:
         return self.v[source.first : source.first + source.size].transpose(1, 2, 0).copy().view(np.uint8)
 
     def set_bytes(self, result: Register, data: Array) -> None:
-        words, where = data.view(np.uint32).transpose(2, 0, 1), True if self.active is None else self.active
+        words = data.view(np.uint32).transpose(2, 0, 1)
+        where = True if self.active is None else self.active
         np.copyto(self.v[result.first : result.first + result.size], words, where=where)
 
     def place(self, fault: Fault, where: Array | None = None) -> Fault:

@@ -53,11 +53,11 @@ def _constant(text: str, dtype: Any) -> Array:
         as_float = dtype if dtype in _FLOATS else np.dtype(f"f{size}")
         return np.asarray(np.array([float(text)]).astype(as_float).view(dtype))
     value = int(text)
-    if not -(1 << max(32, 8 * size) - 1) <= value < 1 << max(32, 8 * size):
+    if not -(1 << (max(32, 8 * size) - 1)) <= value < 1 << max(32, 8 * size):
         raise Fault("truncated field", f"the constant {value:#x} does not fit its operand")
     if dtype is F64 and 64 < value < 2**32:
         value <<= 32  # A literal is the high half of a double.
-    return np.asarray(np.array([value % (1 << 8 * size)], f"u{size}").view(dtype))
+    return np.asarray(np.array([value % (1 << (8 * size))], f"u{size}").view(dtype))
 
 
 def _flushed(values: Array) -> Array:
@@ -227,11 +227,15 @@ class Decoder:
             keeps &= self.choice("dst_unused", {"UNUSED_PAD": False, "UNUSED_PRESERVE": True}, "UNUSED_PRESERVE")
         if size == 2 and "dst_sel" not in self.modifiers:
             high = result.half or self.switches("op_sel")[len(self.operands) - 1]
-            shift, width, keeps = 16 * high, 16, bool(high) or keeps_high or self.chip.generation > 9
+            shift = 16 * high
+            width = 16
+            keeps = bool(high) or keeps_high or self.chip.generation > 9
         if shift or ("dst_sel" in self.modifiers and width < 32):
             self.mark("shifted result")
         self.step.merges |= keeps
-        first, field, flushes = result.first, U32((1 << width) - 1 << shift), dtype is F32 and self._flushes
+        first = result.first
+        field = U32(((1 << width) - 1) << shift)
+        flushes = dtype is F32 and self._flushes
 
         def write(c: Cohort, value: Array) -> None:
             value = value.astype(dtype, copy=False)
@@ -254,7 +258,7 @@ def _then(read: Reader, change: Callable[[Array], Array]) -> Reader:
 
 def _field(read: Reader, shift: int, width: int, dtype: Any) -> Reader:
     unsigned = f"u{np.dtype(dtype).itemsize}"
-    return lambda c: (read(c) << 32 - shift - width >> 32 - width).astype(unsigned).view(dtype)
+    return lambda c: (read(c) << (32 - shift - width) >> (32 - width)).astype(unsigned).view(dtype)
 
 
 def signed(read: Reader, changes: str, dtype: Any) -> Reader:
@@ -262,7 +266,7 @@ def signed(read: Reader, changes: str, dtype: Any) -> Reader:
     if "|" not in changes and "-" not in changes:
         return read
     unsigned = np.dtype(f"u{np.dtype(dtype).itemsize}")
-    sign = unsigned.type(1 << 8 * unsigned.itemsize - 1)
+    sign = unsigned.type(1 << (8 * unsigned.itemsize - 1))
     keep, flip = ~(sign * ("|" in changes)), sign * ("-" in changes)
     return lambda c: (read(c).view(unsigned) & keep ^ flip).view(dtype)
 

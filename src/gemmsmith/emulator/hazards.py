@@ -88,7 +88,7 @@ def _after_vector_result(chip: Chip, first: Step, second: Step) -> int:
     if not read:
         return 0
     if chip.cdna == 1:
-        if read >> SCALARS + ACCUMULATORS:
+        if read >> (SCALARS + ACCUMULATORS):
             return 1 if second.multiply and not read & second.multiply.factors else 3
         if second.opcode.startswith("v_accvgpr_write") or ("accvgpr_read" in first.opcode and second.unit in _MEMORY):
             return 2
@@ -192,7 +192,8 @@ class Pipeline:
             self._recent.append((step, self._now, step.writes | kept))
 
     def _needed(self, first: Step, second: Step) -> int:
-        needed, between = self._distance(self._chip, first, second), self._last and self._last.multiply
+        needed = self._distance(self._chip, first, second)
+        between = self._last and self._last.multiply
         if self._chip.cdna == 2 and between and between.inputs == "f64" and first.unit is Unit.VALU:
             # On gfx90a an f64 MFMA defeats the interlock between a vector result and a memory instruction.
             return max(needed, 2 * bool(second.unit in _MEMORY and first.writes & second.reads))

@@ -58,7 +58,8 @@ class Inspector:
     """Pass one to `launch`. It dumps each wave of `dump_group` before `dump_lines`, up to `max_dumps` times in all."""
 
     def __init__(self, dump_lines: Iterable[int] = (), dump_group: int = 0, max_dumps: int = 16) -> None:
-        self.dump_lines, self.dump_group, self.max_dumps = frozenset(dump_lines), dump_group, max_dumps
+        self.dump_lines = frozenset(dump_lines)
+        self.dump_group, self.max_dumps = dump_group, max_dumps
         self.dumps: list[Dump] = []
         self.banks: dict[int, BankUse] = {}
         self.executed = Counter[str]()

@@ -109,7 +109,8 @@ def decode(program: Program) -> Kernel:
     preloaded = descriptor.get("user_sgpr_kernarg_preload_length", 0)
     if (count := max(descriptor.get("user_sgpr_count", 0), preloaded)) > _USER_REGISTERS:
         raise Fault("bad descriptor", f"a wave starts with at most {_USER_REGISTERS} user registers, not {count}")
-    allocation, flushes = _allocation(chip, descriptor, first_vector), descriptor.get("float_denorm_mode_32", 0) != 3
+    allocation = _allocation(chip, descriptor, first_vector)
+    flushes = descriptor.get("float_denorm_mode_32", 0) != 3
     steps, used = [], 0
     for inst in with_banks(program) if is_banked else program.instructions:
         try:

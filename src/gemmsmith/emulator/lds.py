@@ -66,7 +66,7 @@ class Lds:
             wrong = (offsets > self.size - size) & (True if lanes is None else lanes)
             detail = f"{size} bytes at LDS address {offsets[wrong][0]} are beyond the {self.size} that it asked for"
             raise c.place(Fault("out of bounds", detail), wrong)
-        if np.bitwise_or.reduce(offsets, axis=None) & align - 1:
+        if np.bitwise_or.reduce(offsets, axis=None) & (align - 1):
             wrong = offsets % align != 0
             raise c.place(Fault("misaligned", f"LDS address {offsets[wrong][0]} is no multiple of {align}"), wrong)
         places: Array = offsets + (c.slots * self._stride)[:, None]
@@ -92,7 +92,8 @@ class Lds:
     def arrive(self, c: Cohort, line: int, done: Ticket, offsets: Array, lanes: Array, counts: Array) -> Array:
         """Each of the `lanes` arrives at a barrier in LDS. Returns what it found there."""
         barriers = self._barriers = self._barriers or LdsBarriers(self._groups, self.waves)
-        places, found = self.locate(c, offsets, BARRIER_BYTES, lanes, BARRIER_BYTES), np.zeros(lanes.shape, np.uint64)
+        places = self.locate(c, offsets, BARRIER_BYTES, lanes, BARRIER_BYTES)
+        found = np.zeros(lanes.shape, np.uint64)
         # Arrivals do not race with each other or with polls, only with a write, just as reads do.
         self._log(c, Access(line, done, BARRIER_BYTES, places, None))
         if (is_unset := gather(self._doubt, places, BARRIER_BYTES) != 0).any():

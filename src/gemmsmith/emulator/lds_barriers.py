@@ -55,8 +55,8 @@ class LdsBarriers:
         finished, arrived = self._clocks.setdefault(place, np.zeros((2, *clock.shape), np.int64))
         np.maximum(arrived, clock, out=arrived)
         before = int.from_bytes(data[place : place + BARRIER_BYTES].tobytes(), "little")
-        state = before - count & 0xFFFFFFFF
-        if state >> _DUE_BITS - 1 & 1:
+        state = (before - count) & 0xFFFFFFFF
+        if state >> (_DUE_BITS - 1) & 1:
             state, finished[...] = state & ~_DUE_MASK | before >> 32 & 0xFFFF, arrived
         data[place : place + 4] = list(state.to_bytes(4, "little"))
         return before

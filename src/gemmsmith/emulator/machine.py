@@ -86,7 +86,9 @@ def launch(
         c.pc = program.entry
         return c
 
-    runner, batches, idle = Runner(kernel, inspector, max_instructions, found), list[Batch](), 0
+    runner = Runner(kernel, inspector, max_instructions, found)
+    batches = list[Batch]()
+    idle = 0
     with np.errstate(all="ignore"):
         while batches or len(order):
             before = runner.progress, shared.changes

@@ -90,7 +90,8 @@ class Memory:
                 yield block, inside, addresses[inside] - start
                 left &= ~inside
         if left.any():
-            index, buffer = int(left.argmax()), "buffer" if kind == "read" else "writable buffer"
+            index = int(left.argmax())
+            buffer = "buffer" if kind == "read" else "writable buffer"
             raise OutOfBounds(f"a {kind} of {size} bytes at {addresses[index]:#x} is outside every {buffer}", index)
 
     def read(self, addresses: Array, size: int, groups: Array | int = 0) -> Array:

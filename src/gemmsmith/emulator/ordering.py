@@ -66,12 +66,12 @@ class _Authors:
         slots = [known.setdefault(p, len(known) + 1) if adding else known.get(p, 0) for p in pages.tolist()]
         if (len(known) + 1) << PAGE_BITS > len(self._paint):
             self._paint = np.concatenate([self._paint, np.zeros(len(known) << PAGE_BITS, np.int32)])
-        places: Array = np.array(slots)[which] << PAGE_BITS | addresses & (1 << PAGE_BITS) - 1
+        places: Array = np.array(slots)[which] << PAGE_BITS | addresses & ((1 << PAGE_BITS) - 1)
         return places
 
     def of(self, addresses: Array) -> Array:
         for starts, size, authors in self.unpainted:
-            aligned = size & size - 1 == 0 and not (starts & size - 1).any()
+            aligned = size & (size - 1) == 0 and not (starts & (size - 1)).any()
             if aligned:  # No access crosses a page.
                 places = self._places(starts, adding=True)[:, None] + np.arange(size)
             else:
@@ -85,7 +85,8 @@ class _Authors:
 class SharedMemory:
     def __init__(self, memory: Memory, chip: Chip, groups: int, waves: int, findings: Findings) -> None:
         self._findings = findings
-        self.host, self._chip, self._waves, self._is_shared = memory, chip, waves, groups > 1
+        self.host, self._chip, self._waves = memory, chip, waves
+        self._is_shared = groups > 1
         self.store_queue = "load" if chip.generation <= 9 else "store"
         self.changes = 0
         self._written: set[int] = set()
@@ -182,7 +183,9 @@ class SharedMemory:
 
     def _check_read(self, c: Cohort, t: Transfer) -> None:
         self._settle(c)
-        (rows, lanes), ids, learnt = t.lanes.nonzero(), self._ids(c).tolist(), dict[int, Clock]()
+        rows, lanes = t.lanes.nonzero()
+        ids = self._ids(c).tolist()
+        learnt = dict[int, Clock]()
         ends = (0, t.size - 1) if t.size > 4 else (0,)
         authors = self._authors.of(np.concatenate([t.addresses + end for end in ends])).astype(np.int64)
         pairs, where = np.unique(authors * len(c) + np.tile(rows, len(ends)), return_index=True)
@@ -191,7 +194,9 @@ class SharedMemory:
             if not author:
                 continue
             number = bisect_right(self._first_authors, author) - 1
-            store, writer_row, reader = self._stores[number], author - self._first_authors[number], ids[row]
+            store = self._stores[number]
+            writer_row = author - self._first_authors[number]
+            reader = ids[row]
             if t.coherent and store.coherent:
                 gathered = self._counters.get(int(t.addresses[index]), {})
                 learnt[reader] = _joined(learnt.get(reader, {}), self._clock(store, writer_row), gathered)

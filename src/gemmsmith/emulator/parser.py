@@ -159,7 +159,8 @@ def without_comments(source: str) -> str:
 
 def parse(source: str) -> Program:
     source = _COMMENT.sub(_blank, source.removeprefix("\ufeff"))
-    program, source = Program("", [], {}, {}, _cluster(source)), _METADATA.sub(_blank, source)
+    program = Program("", [], {}, {}, _cluster(source))
+    source = _METADATA.sub(_blank, source)
     data_line = 0  # Of raw data in the current section.
     for line, raw in enumerate(source.split("\n"), 1):
         if not (text := raw.strip()) or _BANNER.match(text):

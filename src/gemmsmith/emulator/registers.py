@@ -43,7 +43,7 @@ class Register(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 0 if self.is_null else (1 << self.size) - 1 << self.number
+        return 0 if self.is_null else ((1 << self.size) - 1) << self.number
 
 
 def numbers(bits: int) -> Iterator[int]:

@@ -86,7 +86,8 @@ def cluster_barrier() -> None:
 
 def send(buffer: SharedBuffer, offset: Value, value: Value, rank: Operand, signal: Signal) -> None:
     """Store to the shared memory of the cluster's work-group `rank`, and count the bytes on its signal."""
-    (base, immediate), (signal_base, signal_offset) = shared_address(buffer, offset), signal.address
+    base, immediate = shared_address(buffer, offset)
+    signal_base, signal_offset = signal.address
     args = (base, value, as_value(rank), signal_base)
     current().emit("send", args, buffer=buffer, offset=immediate, signal_offset=signal_offset)
 
@@ -102,7 +103,8 @@ def copy_tile(
     eviction: Eviction = "normal",
 ) -> None:
     """Each active lane starts a copy of one box. `receivers` has a bit for each work-group that gets it."""
-    (base, immediate), (signal_base, signal_offset) = shared_address(buffer, offset), signal.address
+    base, immediate = shared_address(buffer, offset)
+    signal_base, signal_offset = signal.address
     multicast = () if receivers is None else (receivers,)
     current().emit(
         "copy_tile",
@@ -117,7 +119,8 @@ def copy_tile(
 
 def copy_line(address: Value, buffer: SharedBuffer, offset: Operand, size: int, signal: Signal) -> None:
     """The wave starts one copy of `size` bytes, aligned to 16, and has the signal's present phase expect them."""
-    (base, immediate), (signal_base, signal_offset) = shared_address(buffer, offset), signal.address
+    base, immediate = shared_address(buffer, offset)
+    signal_base, signal_offset = signal.address
     args = (address, base, signal_base)
     current().emit("copy_line", args, buffer=buffer, offset=immediate, signal_offset=signal_offset, size=size)
 

@@ -27,7 +27,7 @@ _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
     "shl": operator.lshift,
     "sar": operator.rshift,
     "shr": lambda a, b: (a & 0xFFFFFFFF) >> b,
-    "mulhi": lambda a, b: (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF) >> 32,
+    "mulhi": lambda a, b: ((a & 0xFFFFFFFF) * (b & 0xFFFFFFFF)) >> 32,
 }
 
 
@@ -130,11 +130,11 @@ def _by_constant(name: str, x: Value, y: Value) -> Value | None:
         if base is not None and addend:
             return _plus(base * number, addend * number)
         if x.type is I32 and is_power_of_two(number):
-            return x << number.bit_length() - 1
+            return x << (number.bit_length() - 1)
     if name == "div":
         shift = (number - 1).bit_length()
         # The rounded-up reciprocal is exact for every dividend below 2^31 (Granlund and Montgomery).
-        return x >> shift if is_power_of_two(number) else mulhi(x, (1 << 31 + shift) // number + 1) >> shift - 1
+        return x >> shift if is_power_of_two(number) else mulhi(x, (1 << (31 + shift)) // number + 1) >> (shift - 1)
     return None
 
 
@@ -149,7 +149,7 @@ def _quotient(x: Value, y: Value) -> Value:
 
 def remainder(x: Value, divisor: Operand) -> Value:
     number = as_value(divisor).const
-    return x & number - 1 if number is not None and is_power_of_two(number) else x - x // divisor * divisor
+    return x & (number - 1) if number is not None and is_power_of_two(number) else x - x // divisor * divisor
 
 
 def negate(x: Value) -> Value:
@@ -210,7 +210,7 @@ def extract(value: Value, word: int, type: Type = I32) -> Value:
     if value.type is type:
         return snapshot(value)
     if value.const is not None:
-        number = bits_of(value) >> 32 * word & (1 << 32 * type.words) - 1
+        number = bits_of(value) >> (32 * word) & ((1 << (32 * type.words)) - 1)
         if type in (F32, F64):
             number = struct.unpack("<" + "fd"[type is F64], number.to_bytes(4 * type.words, "little"))[0]
         return constant(number, type)
@@ -221,7 +221,7 @@ def bits_of(value: Value) -> int:
     """Return a constant's words, as one unsigned number."""
     if value.type in (F32, F64):
         return int.from_bytes(struct.pack("<" + "fd"[value.type is F64], value.const), "little")
-    return int(value.const) & (1 << 32 * value.type.words) - 1
+    return int(value.const) & ((1 << (32 * value.type.words)) - 1)
 
 
 def concat(parts: Sequence[Value], type: Type | None = None) -> Value:

@@ -37,7 +37,8 @@ class Fragment:
         digits = sorted(layout.register, key=lambda digit: (digit.axis != fastest, digit.step))
         within, across = next(filter(None, (divide(digits, size) for size in range(most, 0, -1))))
         points = zip(layout.offsets("m"), layout.offsets("n"), strict=True)
-        register_at, part = {point: index for index, point in enumerate(points)}, replace(layout, register=within)
+        register_at = {point: index for index, point in enumerate(points)}
+        part = replace(layout, register=within)
         types = [value.type for value in self.element(0)]
         for turn in counted(count(across)):
             held = [[variable(type) for type in types] for _ in range(part.registers)]

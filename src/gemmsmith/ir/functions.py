@@ -58,7 +58,7 @@ def exp(x: Value) -> Value:
 
 
 def _power_of_two(exponent: Value) -> Value:
-    return concat([constant(0), exponent + 1023 << 20], F64)
+    return concat([constant(0), (exponent + 1023) << 20], F64)
 
 
 def log(x: Value) -> Value:
@@ -66,7 +66,7 @@ def log(x: Value) -> Value:
         return unary("flog2", x) * math.log(2)
     is_tiny = x < 2.0**-1000
     scaled = select(is_tiny, x * 2.0**100, x)
-    exponent = (extract(scaled, 1) + 0x95F62 >> 20) - 1023  # Leaves a fraction between sqrt(1/2) and sqrt(2).
+    exponent = ((extract(scaled, 1) + 0x95F62) >> 20) - 1023  # Leaves a fraction between sqrt(1/2) and sqrt(2).
     fraction = concat([extract(scaled, 0), extract(scaled, 1) - (exponent << 20)], F64)
     ratio = divide(fraction - 1.0, fraction + 1.0)
     series = ratio * _polynomial(ratio * ratio, [2 / n for n in range(23, 0, -2)])

@@ -36,7 +36,8 @@ def multiply(
         takes = "scales" if instruction.is_scaled else "indices" if instruction.is_sparse else "only two factors"
         raise InvalidInput(f"{instruction.mnemonic or 'a multiply-add'} takes {takes}; pass exactly those")
     placed = [_in_its_words(given, size) for given, size in zip(scales_or_indices, sizes, strict=True)]
-    args, starts = (acc, a, b, *[given.value for given in placed]), [given.offset for given in placed]
+    args = (acc, a, b, *[given.value for given in placed])
+    starts = [given.offset for given in placed]
     current().emit("multiply", args, (acc,), pure=True, instruction=instruction, starts=starts)
 
 

@@ -65,7 +65,8 @@ def load_transposed(
 
     Every lane takes part, so every address must be valid.
     """
-    result, operands = _destination(read.size, into), Pointer(address, lane_offset).operands()
+    result = _destination(read.size, into)
+    operands = Pointer(address, lane_offset).operands()
     current().emit("load", operands, (result,), pure=True, size=read.size, offset=0, cache=cache, transposing=read)
     return result
 
@@ -129,7 +130,8 @@ def load_shared_transposed(
     read: TransposingRead, buffer: SharedBuffer, offset: Operand, *, into: Var | None = None
 ) -> Value:
     """Read the vector at each lane's offset, and deal their elements as `read` describes. Every lane takes part."""
-    result, (base, immediate) = _destination(read.size, into), shared_address(buffer, offset)
+    result = _destination(read.size, into)
+    base, immediate = shared_address(buffer, offset)
     current().emit(
         "load_shared", (base,), (result,), pure=True, buffer=buffer, size=read.size, offset=immediate, transposing=read
     )
@@ -148,7 +150,8 @@ def load_matrices(
 
     Lane 8i + r gives the offset of row r of matrix i, and lane 4r + c receives word c of each row r.
     """
-    result, (base, immediate) = _destination(4 * count, into), shared_address(buffer, offset)
+    result = _destination(4 * count, into)
+    base, immediate = shared_address(buffer, offset)
     current().emit("load_matrices", (base,), (result,), pure=True, buffer=buffer, offset=immediate, transpose=transpose)
     return result
 

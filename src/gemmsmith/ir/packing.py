@@ -60,14 +60,15 @@ def unpack(value: Value, index: int, dtype: DType) -> Value:
         return extract(value, index * dtype.bits // 32, register_type(dtype))
     if dtype.is_sub_byte:
         return _widen_sub_byte(value, index, dtype)
-    word, position = extract(value, index * dtype.bits // 32), index % (32 // dtype.bits)
+    word = extract(value, index * dtype.bits // 32)
+    position = index % (32 // dtype.bits)
     if dtype in current().target.unpacks:
         return current().pure("unpack", F32, (word,), dtype=dtype, position=position)
     if dtype is dtypes.BF16:
         return extract(word & 0xFFFF0000 if position else word << 16, 0, F32)
     if dtype is dtypes.I8:
-        return fold.binary("sar", word << 24 - 8 * position, 24)
-    byte = word >> 8 * position & 0xFF
+        return fold.binary("sar", word << (24 - 8 * position), 24)
+    byte = word >> (8 * position) & 0xFF
     if dtype is dtypes.E8M0:  # 2^-127 is subnormal in f32, and the code of infinity is NaN.
         return extract(select(byte.eq(0xFF), 0x7FC00000, fold.maximum(byte << 23, 1 << 22)), 0, F32)
     return _widen_fp8(byte, dtype)
@@ -77,17 +78,17 @@ def _widen_sub_byte(value: Value, index: int, dtype: DType) -> Value:
     """Its bits, set at the low end of f32's exponent, are the number times a power of two, subnormal ones too."""
     (word, start), spare = divmod(index * dtype.bits, 32), 32 - dtype.bits
     if start <= spare:
-        top = extract(value, word) << spare - start
+        top = extract(value, word) << (spare - start)
     else:
-        top = extract(value, word) >> start - spare | extract(value, word + 1) << 32 + spare - start
+        top = extract(value, word) >> (start - spare) | extract(value, word + 1) << (32 + spare - start)
     exponent_bits, low = dtype.bits - 1 - dtype.mantissa_bits, 23 - dtype.mantissa_bits
-    bits = fold.binary("sar", top, 8 - exponent_bits) & (_SIGN | (1 << dtype.bits - 1) - 1 << low)
+    bits = fold.binary("sar", top, 8 - exponent_bits) & (_SIGN | ((1 << (dtype.bits - 1)) - 1) << low)
     return extract(bits, 0, F32) * 2.0 ** (127 - dtype.exponent_bias)
 
 
 def _widen_fp8(byte: Value, dtype: DType) -> Value:
     magnitude, fraction_bits = byte & 0x7F, dtype.mantissa_bits
-    normal = (magnitude << 23 - fraction_bits) + (127 - dtype.exponent_bias << 23)
+    normal = (magnitude << (23 - fraction_bits)) + ((127 - dtype.exponent_bias) << 23)
     subnormal = extract(convert(magnitude, F32) * dtype.smallest, 0)
     bits = select(magnitude < 1 << fraction_bits, subnormal, normal)
     if dtype.has_infinity:
@@ -128,7 +129,7 @@ def _pack_natively(values: Sequence[Value], dtype: DType) -> Value:
         word = current().pure("pack", I32, tuple(pair), dtype=dtype)
         if dtype.is_fp8 and dtype.has_infinity:  # Infinity is the code after the largest number.
             for position, value in enumerate(pair):
-                word = word + select(fold.unary("fabs", value).eq(float("inf")), 1 << 8 * position, 0)
+                word = word + select(fold.unary("fabs", value).eq(float("inf")), 1 << (8 * position), 0)
         elements += [Bytes(word, position * dtype.bytes) for position in range(len(pair))]
     return gather(elements, dtype.bytes)
 
@@ -140,7 +141,7 @@ def _round_bf16(value: Value) -> Value:
 
 def _round_tf32(value: Value) -> Value:
     bits = extract(value, 0)
-    return select(value.ne(value), 0x7FFFE000, bits + 0x1000 & 0xFFFFE000)
+    return select(value.ne(value), 0x7FFFE000, (bits + 0x1000) & 0xFFFFE000)
 
 
 def _f32_bits(number: float) -> int:
@@ -155,14 +156,14 @@ def _round_fp8(value: Value, dtype: DType, noise: Value | None) -> Value:
     least_normal = 2.0 ** (1 - dtype.exponent_bias)
     is_subnormal = clamped < _f32_bits(least_normal)
     if noise is None:
-        rounded = clamped + (clamped >> dropped & 1) + ((1 << dropped - 1) - 1) >> dropped
+        rounded = (clamped + (clamped >> dropped & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
         subnormal = convert(extract(clamped, 0, F32) * (1 / dtype.smallest), I32)
     else:
-        dither = noise >> 32 - dropped
-        rounded = clamped + dither >> dropped
+        dither = noise >> (32 - dropped)
+        rounded = (clamped + dither) >> dropped
         lifted = extract(extract(clamped, 0, F32) + least_normal, 0)
-        subnormal = lifted + dither - _f32_bits(least_normal) >> dropped
-    code = select(is_subnormal, subnormal, rounded - (127 - dtype.exponent_bias << dtype.mantissa_bits))
+        subnormal = (lifted + dither - _f32_bits(least_normal)) >> dropped
+    code = select(is_subnormal, subnormal, rounded - ((127 - dtype.exponent_bias) << dtype.mantissa_bits))
     sign = bits >> 24 & 0x80
     if not dtype.has_negative_zero:
         return select(magnitude >= _INFINITY, 0x80, select(code.eq(0), 0, code | sign))

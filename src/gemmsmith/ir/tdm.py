@@ -100,7 +100,7 @@ class Descriptor:
                 word, shift = divmod(position, 32)
                 terms[word].append(part << shift)
                 if shift + bits > 32:
-                    terms[word + 1].append(part >> 32 - shift)
+                    terms[word + 1].append(part >> (32 - shift))
                 position += 32
         # Constants first, so that they fold into one.
         return [functools.reduce(operator.or_, sorted(word, key=lambda term: term.const is None)) for word in terms]
@@ -112,13 +112,13 @@ def _parts(name: str, setting: Setting) -> list[tuple[Value, int]]:
     if isinstance(setting, Value):
         assert setting.type is I64
         assert bits > 32
-        return [(extract(setting, 0), 32), (extract(setting, 1) & (1 << bits - 32) - 1, bits - 32)]
+        return [(extract(setting, 0), 32), (extract(setting, 1) & ((1 << (bits - 32)) - 1), bits - 32)]
     largest = setting.largest if isinstance(setting, Bounded) else setting
     if not 0 <= largest < 1 << bits:
         raise Unsupported(f"{name}={largest} does not fit the {bits} bits that a descriptor has for it")
     if isinstance(setting, Bounded):
         return [(as_value(setting.value), largest.bit_length())]
-    return [(as_value(setting >> low & 2**32 - 1), min(32, bits - low)) for low in range(0, bits, 32)]
+    return [(as_value(setting >> low & (2**32 - 1)), min(32, bits - low)) for low in range(0, bits, 32)]
 
 
 def move_tile(words: list[Value], buffer: SharedBuffer, size: int, cache: Cache = "") -> None:

@@ -63,7 +63,8 @@ def check(condition: Elementwise | bool, message: str = "the check failed") -> N
 def dump(label: str, value: Elementwise) -> None:
     """Record a fragment or a scalar. The launch returns the records."""
     statement()
-    sites, layout = current().sites, value._layout if isinstance(value, Fragment) else None
+    sites = current().sites
+    layout = value._layout if isinstance(value, Fragment) else None
     shown = value if isinstance(value, Fragment) else expect(value, Scalar, "a dumped value that is no Fragment")
     values = [ir.select(each, 1, 0) if each.type is PRED else each for each in shown._values()]
     site = Site(users_line(), expect(label, str, "the label"), values[0].type, layout)

@@ -44,7 +44,9 @@ class Kernel:
         self._function, self._signature = function, inspect.signature(function)
         self._definition = Line(function.__code__.co_filename, function.__code__.co_firstlineno)
         self._name = "lang_" + re.sub(r"\W", "_", function.__name__, flags=re.ASCII)
-        self._waves, self._variants, self._lock = waves, dict[object, _Variant](), fork_safe_lock()
+        self._waves = waves
+        self._variants = dict[object, _Variant]()
+        self._lock = fork_safe_lock()
         for name, parameter in self._signature.parameters.items():
             if name in _LAUNCH_OPTIONS or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise self._definition.blamed(

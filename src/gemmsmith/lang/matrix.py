@@ -35,7 +35,9 @@ class Matrix:
     def _access(self, role: TileRole, layout: Layout, index: TileIndex) -> TileAccess:
         if not isinstance(index, tuple) or len(index) != 2:
             raise InvalidInput("give the tile's place as a pair: (tiles down, tiles across)")
-        corner, limit, exists = dict[str, ir.Operand](), dict[str, ir.Operand](), ir.as_value(True)
+        corner = dict[str, ir.Operand]()
+        limit = dict[str, ir.Operand]()
+        exists = ir.as_value(True)
         for axis, extent, size, count in zip("mn", role.shape, self.shape, index, strict=True):
             number = single(count, I32, "a tile's place", uniform=True)
             exists &= (number >= 0) & (number < ir.ceil_div(size._value, extent))

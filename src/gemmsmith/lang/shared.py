@@ -52,7 +52,8 @@ class Shared:
 
     def __init__(self, role: Role, *, layout: SharedLayout = "nt", buffers: int = 1, dtype: object = None) -> None:
         statement()
-        self._role, self._buffers = expect(role, Role, "the first argument, such as tiling.a,"), buffers
+        self._role = expect(role, Role, "the first argument, such as tiling.a,")
+        self._buffers = buffers
         if layout not in LAYOUTS:
             raise unknown("layout", layout, LAYOUTS)
         if expect(buffers, int, "buffers") < 1:
@@ -82,7 +83,8 @@ class Shared:
         if expect(fragment, Fragment, "what is written").shape != self._role.shape:
             raise InvalidInput(f"{fragment} does not fit this {self._role}; write it to a Shared of its own shape")
         access = SharedAccess(self._tile, fragment._layout)
-        values, offsets = fragment._vectors(access.vectors.members, self._tile.dtype), self._offsets(access, buffer)
+        values = fragment._vectors(access.vectors.members, self._tile.dtype)
+        offsets = self._offsets(access, buffer)
         with ir.when(holds_first_copy(fragment._layout)):
             for offset, value in zip(offsets, values, strict=True):
                 ir.store_shared(self._memory, offset, value, access.size)

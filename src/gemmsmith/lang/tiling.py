@@ -34,14 +34,17 @@ class Tiling:
         self._block = dict(zip("mnk", counts(block, 3, "block"), strict=True))
         self._blocks = dict(zip("mn", counts(blocks, 2, "blocks"), strict=True))
         self.dtype = element_type(dtype)
-        self.m, self.n, self.k = self._strip("m") * self._waves["m"], self._strip("n") * self._waves["n"], block[2]
+        self.m = self._strip("m") * self._waves["m"]
+        self.n = self._strip("n") * self._waves["n"]
+        self.k = block[2]
         if max(self.m, self.n, self.k) > MAX_TILE:
             raise Unsupported(f"the tile is {self.m} x {self.n} x {self.k}; keep each side within {MAX_TILE}")
         is_wide = self.dtype is dtypes.F64
         self._sum_type = dtypes.I32 if self.dtype.kind == "int" else dtypes.F64 if is_wide else dtypes.F32
         self._instruction = self._choose_instruction()
         self.a, self.b, self.accumulator = (Role(self, name) for name in _AXES)
-        target, words = ir.current().target, self.accumulator.layout.registers * self._sum_type.bytes // 4
+        target = ir.current().target
+        words = self.accumulator.layout.registers * self._sum_type.bytes // 4
         if words > target.registers:
             raise Unsupported(
                 f"the accumulator takes {words} registers, and {target.name} has {target.registers}; "
@@ -56,7 +59,8 @@ class Tiling:
         found = instructions_for((self.dtype, self.dtype), self._sum_type, target, reads_shared=False)
         options = [each for each in found if each.blocks == 1 and each.d.threads == target.lanes]
         if not options:
-            plain, down = multiply_add(self._sum_type, target.lanes), target.lanes // _LANES_ACROSS
+            plain = multiply_add(self._sum_type, target.lanes)
+            down = target.lanes // _LANES_ACROSS
             self._lanes = (Digit("n", _LANES_ACROSS), Digit("m", down))
             spans = {plain: (down, _LANES_ACROSS, 1)}
         else:
@@ -130,7 +134,7 @@ class Role:
         sharing = [along for along in "nm" if level == "group" or along != axis]
         lanes, slow, fast = ir.current().target.lanes, tensor.axes[0], tensor.fastest
         each = max(1, unit["m"] * unit["n"] // (lanes * math.prod(tiling._waves[along] for along in sharing)))
-        width = math.gcd(unit[fast], tensor.aligned_elements, tensor.whole_elements, 1 << each.bit_length() - 1)
+        width = math.gcd(unit[fast], tensor.aligned_elements, tensor.whole_elements, 1 << (each.bit_length() - 1))
         covered = {fast: width, slow: 1}
 
         def deal(threads: int) -> list[Digit]:
@@ -190,7 +194,8 @@ def mma(accumulator: Fragment, a: Fragment, b: Fragment) -> None:
     if not isinstance(accumulator, Accumulator):
         raise InvalidInput("the first argument must come from `lang.fill(tiling.accumulator, ...)`; `set` changes one")
     tiling = cast(Role, accumulator._role).tiling
-    instruction, (rows, columns, depth) = tiling._instruction, map(tiling._repeats, "mnk")
+    instruction = tiling._instruction
+    rows, columns, depth = map(tiling._repeats, "mnk")
     x = _factors(a, tiling.a, instruction.a_type, instruction.a.registers)
     y = _factors(b, tiling.b, instruction.b_type, instruction.b.registers)
     for step, j, i in product(range(depth), range(columns), range(rows)):

@@ -86,7 +86,8 @@ def _result(values: list[ir.Value], like: "Fragment | None") -> Any:
 
 def elementwise(function: Callable[..., ir.Value], *operands: object, least: ir.Type = I32, most: ir.Type = F64) -> Any:
     current()
-    like, type = _common_shape(operands), max(least, *map(_type_of, operands), key=_WIDENING.index)
+    like = _common_shape(operands)
+    type = max(least, *map(_type_of, operands), key=_WIDENING.index)
     type = min(type, most, key=_WIDENING.index)
     columns = [values_of(operand, type, 1 if like is None else like._layout.registers) for operand in operands]
     return _result([function(*row) for row in zip(*columns, strict=True)], like)

@@ -21,10 +21,8 @@ def contraction_type(problem_type: ProblemType, contraction: Contraction) -> Pro
     for name, tensor in problem_type.tensors.items():
         letters = contraction.indices_of(name)
         axes = "".join(sorted(tensor.axes, key=lambda axis: letters.find(contraction.along(axis)[:1] or " ")))
-        leading, mirrored = (
-            contraction.along(axes[-1])[:1] if axes else "",
-            getattr(contraction, f"mirrored_{name}", ""),
-        )
+        leading = contraction.along(axes[-1])[:1] if axes else ""
+        mirrored = getattr(contraction, f"mirrored_{name}", "")
         dense = [letter for letter in letters if letter in contraction.batch + "".join(map(contraction.along, axes))]
         is_unit = [leading] == dense[-1:] and leading not in mirrored + contraction.padded_indices(name)
         tensors[name] = replace(tensor, axes=axes, strided=tensor.strided or bool(leading and not is_unit))

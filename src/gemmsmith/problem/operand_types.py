@@ -42,7 +42,8 @@ def operand_type(name: str) -> OperandType:
 
 def operand_label(problem_type: ProblemType, side: str) -> str:
     """Name the operand as it is multiplied or dequantised, such as "bf16", "mxfp4" or "sparse f16"."""
-    factor, scales = problem_type.factor_types["ab".index(side)], problem_type.scales(side)
+    factor = problem_type.factor_types["ab".index(side)]
+    scales = problem_type.scales(side)
     label = factor.name
     if scales:
         factor = problem_type.tensors[side].dtype if scales.dequantized else factor

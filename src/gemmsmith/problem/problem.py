@@ -58,7 +58,8 @@ class Problem:
 
     def _check_paired_blocks(self, function: Function) -> None:
         """Where the partners of a tile's columns lie far away, their scales must start a block as its own do."""
-        scales, distance = self.type.scales_b, self.places if function.pairs == HALVES else function.pairs
+        scales = self.type.scales_b
+        distance = self.places if function.pairs == HALVES else function.pairs
         if function.has_halves_apart and (scales or self.type.sparse == "b"):
             raise Unsupported("the halves of a quantized or sparse b must be one array; join them")
         if scales and gathers(function.pairs) and (scales.interleave > 1 or distance % scales.rows):

@@ -227,7 +227,9 @@ def _check_type(problem_type: ProblemType) -> None:
 
 def _check_dequantizing(problem_type: ProblemType) -> None:
     for side, factor in zip("ab", problem_type.factor_types, strict=True):
-        dtype, scales, order = problem_type.tensors[side].dtype, problem_type.scales(side), problem_type.order(side)
+        dtype = problem_type.tensors[side].dtype
+        scales = problem_type.scales(side)
+        order = problem_type.order(side)
         if order and not (order in LANES_OF_ORDER and scales and dtype.bits in (4, 8)):
             raise InvalidInput(f"{side.upper()} of {dtype} cannot have the order {order!r:.40}; let prepack choose one")
         if not scales:

@@ -139,7 +139,8 @@ def _sum(problem_type: ProblemType, a: Any, b: Any, xp: Any) -> Expected:
 
 def _pieces_error(scheme: Scheme, a: Any, b: Any, magnitude: Any, xp: Any) -> Any:
     """What the pieces leave of a factor is a share of it, or at least a step that follows from its row's largest."""
-    error, least = (scheme.relative_error + _PAIRED_ROUNDOFFS * F32.unit_roundoff) * magnitude, scheme.least_step
+    error = (scheme.relative_error + _PAIRED_ROUNDOFFS * F32.unit_roundoff) * magnitude
+    least = scheme.least_step
     if not a.shape[-1]:
         return error
     a, b = (xp.nan_to_num(abs(each), nan=0.0, posinf=0.0) for each in (a, b))
@@ -157,7 +158,8 @@ def _epilogue(
     scalars: Mapping[str, Any],
     xp: Any,
 ) -> dict[str, Expected]:
-    compute, arithmetic = problem_type.compute_type, Arithmetic(problem_type.compute_type, xp)
+    compute = problem_type.compute_type
+    arithmetic = Arithmetic(problem_type.compute_type, xp)
 
     def given(value: Any, *, exact: bool = False) -> Expected:
         """Return an input, which the kernel holds in the type that it computes in."""
@@ -185,7 +187,8 @@ def _epilogue(
             for part in range(order.parts):
                 whole = number(0) if is_unread else part_of(given(arrays[name], exact=exact), order, part, places)
                 inputs[part_name(name, part)] = whole
-        known, everywhere = dict[int, Expected](), xp.zeros_like(next(iter(sums.values())).bound)
+        known = dict[int, Expected]()
+        everywhere = xp.zeros_like(next(iter(sums.values())).bound)
 
         def values(parts: tuple[Expr, ...]) -> list[Expected]:
             found = (evaluate(part, inputs, apply, known) for part in parts)

@@ -43,10 +43,8 @@ def reduced(fold: Fold, terms: Sequence[Expected], kept: str, compute: DType, xp
         return Expected(wrapped(total) if compute.kind == "int" else total, bound)
     if not value.shape[axis]:
         return Expected(total + (math.inf if fold == "min" else -math.inf), total)
-    peak, bound = (
-        (xp.amin if fold == "min" else xp.amax)(value, axis, keepdims=True),
-        xp.amax(bound, axis, keepdims=True),
-    )
+    peak = (xp.amin if fold == "min" else xp.amax)(value, axis, keepdims=True)
+    bound = xp.amax(bound, axis, keepdims=True)
     if fold != "logsumexp":
         return Expected(peak, bound)
     peak = xp.where(xp.isfinite(peak), peak, 0)
@@ -59,7 +57,8 @@ def in_blocks(exact: Expected, length: int, dtype: DType, scale_type: DType, xp:
     """The elements before they are rounded, and the scales. Where an MX scale is in doubt, so is its whole block."""
     width = exact.value.shape[-1]
     columns = xp.arange(ceil_div(width, length) * length, device=exact.value.device)
-    taken, owner = xp.clip(columns, 0, max(width - 1, 0)).reshape(-1, length), columns[:width] // length
+    taken = xp.clip(columns, 0, max(width - 1, 0)).reshape(-1, length)
+    owner = columns[:width] // length
     peak, doubt = (xp.amax(each[..., taken], -1) for each in (abs(exact.value), exact.bound))
 
     def scale_of(peak: Any) -> Any:

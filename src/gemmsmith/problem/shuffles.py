@@ -68,7 +68,8 @@ class Shuffle:
         plain = [Place(rows // self.rows, self.rows * depth), *self.row_digits[::-1]]
         plain += [Place(depth // self.depth, block), *self.k_digits[::-1]]
         order = sorted(range(len(plain)), key=lambda axis: -plain[axis].step)
-        shuffled_axes, plain_axes = [axis - len(plain) for axis in order], range(-len(plain), 0)
+        shuffled_axes = [axis - len(plain) for axis in order]
+        plain_axes = range(-len(plain), 0)
         if undo:
             split = matrices.reshape(*batch, *(plain[axis].size for axis in order))
             return xp.moveaxis(split, tuple(plain_axes), tuple(shuffled_axes)).reshape(matrices.shape)

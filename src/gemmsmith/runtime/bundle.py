@@ -42,7 +42,8 @@ def bundle_files(prepared: Prepared, scalars: Mapping[str, complex] | None, name
     files: dict[str, bytes] = {}
     kernels, signatures = {}, {}
     for role in sorted(prepared.kernels, key=lambda role: role != MAIN):
-        kernel, stem = prepared.kernels[role].compile(), name if role == MAIN else f"{name}_{role}"
+        kernel = prepared.kernels[role].compile()
+        stem = name if role == MAIN else f"{name}_{role}"
         source, binary = (stem + suffix for suffix in suffixes(target))
         files |= {source: kernel.source.encode(), binary: kernel.binary}
         signatures[role] = kernel.signature
@@ -137,7 +138,8 @@ def _read(path: Path) -> bytes:
 
 
 def _bundle(record: dict[str, Any], path: Path, asked: Path) -> Bundle:
-    target, problem = target_named(record["target"]), from_record(Problem, record["problem"])
+    target = target_named(record["target"])
+    problem = from_record(Problem, record["problem"])
     files = {role: path.with_name(facts["source"]) for role, facts in record["kernels"].items()}
     if asked.stem == path.stem and asked != path:  # A copy of the pair under a new name runs the copy.
         files[MAIN] = asked

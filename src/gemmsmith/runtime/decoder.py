@@ -18,7 +18,8 @@ _ROLE = "decode"
 def bind_decoder(problem: Problem, strides: Mapping[str, Strides], device: Device) -> Executable:
     """The result writes the problem's B, transposed, over its A, whose rows are padded to whole vectors."""
     target = device.target
-    key, build = f"{target.id} {_ROLE} {problem.type!r}", functools.partial(build_decoder, problem.type, target)
+    key = f"{target.id} {_ROLE} {problem.type!r}"
+    build = functools.partial(build_decoder, problem.type, target)
 
     def compile() -> CompiledKernel:
         return cached(key, target, lambda: compile_kernel(build(), target))

@@ -62,12 +62,14 @@ def row_sums(
     width = math.gcd(length, MAX_ACCESS_BYTES // max(source.bytes, result.bytes))
     form = RowSum(source, result, weights, width, max(1, min(k, MOST_ROWS_IN_FLIGHT)))
     numbers = {"vectors": tokens * length // width, "row_vectors": length // width, "k": k}
-    kernels, groups = {"sum": _source(sum_rows, device.target, form)}, ceil_div(numbers["vectors"], AUXILIARY_THREADS)
+    kernels = {"sum": _source(sum_rows, device.target, form)}
+    groups = ceil_div(numbers["vectors"], AUXILIARY_THREADS)
     return _bound(device, kernels, groups, numbers, ("source", "positions", "weights", "out"))
 
 
 def ungrouped_rows_clearing(device: Device, groups: int, rows: int, row_bytes: int) -> Executable:
-    size, workers = math.gcd(row_bytes, MAX_ACCESS_BYTES), min(rows, device.chip.compute_units)
+    size = math.gcd(row_bytes, MAX_ACCESS_BYTES)
+    workers = min(rows, device.chip.compute_units)
     numbers = {"groups": groups, "rows": rows, "row_vectors": row_bytes // size, "workers": workers}
     kernels = {"clear": _source(clear_ungrouped_rows, device.target, size)}
     return _bound(device, kernels, workers if row_bytes else 0, numbers, ("offsets", "out"))

@@ -165,7 +165,8 @@ def mistakes(expected: list[tuple[str, Array, Expected]]) -> list[str]:
 
 def blank(problem: Problem, name: str, tensor: Tensor) -> Array:
     """Return a poisoned array with the strides of `problem.dense_strides`."""
-    strides, axes = problem.dense_strides(name), ("batch", *matrix_axes(name, problem.type.sparse))
+    strides = problem.dense_strides(name)
+    axes = ("batch", *matrix_axes(name, problem.type.sparse))
     sizes, steps = problem.stored_sizes(name), [strides.along(axis) for axis in axes]
     shape = [sizes[axis] if axis in ("batch", *tensor.axes) else 1 for axis in axes]
     reach = max(size * step for size, step in zip(shape, steps, strict=True)) if all(shape) else 0

@@ -31,7 +31,8 @@ def unshuffled(arrays: Mapping[str, Array], problem: Problem) -> dict[str, Array
     for name, array in arrays.items():
         if shuffle := problem.type.shuffle(name):
             side, scales = problem.type.operand_of(name), problem.type.scales(name[0])
-            dtype, rows = problem.type.tensors[name].dtype, problem.m if side == "a" else problem.n
+            dtype = problem.type.tensors[name].dtype
+            rows = problem.m if side == "a" else problem.n
             depth = dtype.bytes_of(problem.k) if dtype.is_sub_byte else problem.k
             depth = scales.stored_size("k", problem.k) if scales and name != side else depth
             found[name] = _k_last(shuffle.applied(_k_last(array, side), np, undo=True)[:, :rows, :depth], side)

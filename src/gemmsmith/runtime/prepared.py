@@ -144,7 +144,8 @@ def _guarded(run: Executable, solution: Solution, strides: Mapping[str, Strides]
 
 
 def _check_workspace(steps: Launches, g: Geometry) -> None:
-    needed, limit = steps.workspace_bytes + steps.counter_bytes, settings.workspace_limit_bytes()
+    needed = steps.workspace_bytes + steps.counter_bytes
+    limit = settings.workspace_limit_bytes()
     if needed > limit:
         mebibytes = ceil_div(needed, settings.MIB)
         raise _OverWorkspace(

@@ -139,7 +139,8 @@ class Product:
         resident = self.device.resident_groups(plain.kernels[MAIN])
 
         def run(trace: Trace) -> tuple[Numbers, Binder]:
-            solution, (problem, strides) = copy.copy(row.solution), self._described(trace.sizes[2:])
+            solution = copy.copy(row.solution)
+            problem, strides = self._described(trace.sizes[2:])
             vars(solution).update(mapping=trace.sizes[0], split_k=trace.sizes[1])
             steps = launches(problem, replace(plain.geometry, solution=solution), strides, resident)
             return numbers_of(steps, binder), binder

@@ -18,7 +18,8 @@ from gemmsmith.targets import Target
 
 @functools.lru_cache(maxsize=256)
 def quantizer_source(quantization: Quantization, target: Target, role: str) -> KernelSource:
-    key, build = f"{target.id} {role} {quantization!r}", functools.partial(build_quantizer, quantization, target, role)
+    key = f"{target.id} {role} {quantization!r}"
+    build = functools.partial(build_quantizer, quantization, target, role)
 
     def compile() -> CompiledKernel:
         return cached(key, target, lambda: compile_kernel(build(), target))

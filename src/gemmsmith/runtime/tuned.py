@@ -59,7 +59,8 @@ class Tuned:
 
     def choices(self, problem: Problem, device: Device, fixed: Mapping[str, Any] | None = None) -> Iterator[Choice]:
         """Best first. With a built folder and no assembler, only those whose kernels are in the folder."""
-        found, target = choices(self.library, problem, device.target, device.chip, fixed), device.target
+        found = choices(self.library, problem, device.target, device.chip, fixed)
+        target = device.target
         if not self._folders or has_assembler(target):
             yield from found
             return

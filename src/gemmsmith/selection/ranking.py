@@ -94,7 +94,9 @@ def _costs(
     problem: Problem, target: Target, chip: Chip, fixed: Mapping[str, Any], broad: bool, *, keeps_to_set: bool
 ) -> dict[Solution, float]:
     """Return each candidate's microseconds. With `keeps_to_set`, a loop that has a kernel set offers only that."""
-    items, found, limit = tuple(sorted(fixed.items())), dict[Solution, Geometry](), settings.workspace_limit_bytes()
+    items = tuple(sorted(fixed.items()))
+    found = dict[Solution, Geometry]()
+    limit = settings.workspace_limit_bytes()
     candidates = _buildable(problem.type, target, items, broad)
     # For a batch-invariant product, a split chosen at one M could outgrow the workspace at another.
     may_divide = not (any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant)

@@ -15,7 +15,8 @@ WIDTHS = (8, 4, 6, 12, 16, 24, 32, 2)  # The first of equals wins.
 
 
 def best_mapping(problem: Problem, g: Geometry, plan: Schedule, resident: int, chip: Chip) -> int:
-    solution, in_flight = g.solution, max(1, resident // g.solution.cluster // chip.chiplets)
+    solution = g.solution
+    in_flight = max(1, resident // g.solution.cluster // chip.chiplets)
     room = DEPENDABLE_L2_SHARE * chip.l2_bytes / chip.chiplets
     panel_a = solution.tile_m * solution.cluster_m * problem.k * g.kernel_type.a.dtype.bytes
     panel_b = solution.tile_n * solution.cluster_n * problem.k * g.kernel_type.b.dtype.bytes

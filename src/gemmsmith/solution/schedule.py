@@ -94,7 +94,8 @@ def schedule(problem: Problem, g: Tiling, resident_groups: int, tiles: int | Non
     elif solution.stream_k:
         slots, counters = 2 * workers, workers
     else:
-        slots, counters = (tiles * solution.split_k if solution.split_k > 1 else 0), tiles * solution.meets_in_kernel
+        slots = tiles * solution.split_k if solution.split_k > 1 else 0
+        counters = tiles * solution.meets_in_kernel
     return Schedule(
         tiles_m=tiles_m,
         tiles_n=tiles_n,

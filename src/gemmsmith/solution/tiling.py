@@ -196,7 +196,8 @@ class Tiling(EpilogueGeometry):
     def _transforms(self, side: str) -> frozenset[Transform]:
         if side in self.decodes:
             return frozenset({"decode"})
-        stored, multiplied = self.kernel_type.tensors[side].dtype, self.multiplied_type(side)
+        stored = self.kernel_type.tensors[side].dtype
+        multiplied = self.multiplied_type(side)
         factor = self.kernel_type.factor_types["ab".index(side)]
         needed: dict[Transform, bool] = {
             "convert": not stored is stored_as(factor) is stored_as(multiplied),
@@ -273,7 +274,9 @@ class Tiling(EpilogueGeometry):
         if self.instruction.blocks > 1:  # Blocks that differ only along an axis that an operand lacks hold copies.
             along_m, along_n = ((axis if axis in axes else "", self._block_span(axis)) for axis in "mn")
             layout = folded(layout, "b", self.solution.blocks_m, along_m, along_n)
-        repeats, workers, is_alone = list[Digit](), list[Digit](), self.instruction.d.threads == 1
+        repeats = list[Digit]()
+        workers = list[Digit]()
+        is_alone = self.instruction.d.threads == 1
         for axis in "mn":
             width, count = self.vector_width(axis), int(self.solution.of("workers", axis))
             span, run = self.span(axis) * width, self.neighbouring_repeats(axis)

@@ -65,7 +65,8 @@ class Torch(Library):
             )
         if array.is_neg():
             raise InvalidInput(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
-        dtype, vendor = element_type(name, array.dtype), "hip" if torch.version.hip else "cuda"
+        dtype = element_type(name, array.dtype)
+        vendor = "hip" if torch.version.hip else "cuda"
         return Span(
             dtype=dtype,
             shape=shape,
@@ -98,7 +99,8 @@ class Torch(Library):
         """During a capture, PyTorch serves it from the graph's pool."""
         if place == HOST:
             return None
-        index, quick = int(place.partition(":")[2]), getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        index = int(place.partition(":")[2])
+        quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         current, byte = torch._C._cuda_getDevice, torch.uint8
 
         def borrow(size: int) -> tuple[Any, int]:

@@ -137,7 +137,8 @@ class Routines:
         with self._lock:
             routine.shortcuts_left -= 1
             beside = {name: part for name, part in (parts or {}).items() if name not in ("a", "b")}
-            make, options = functools.partial(shortcut, routine, arguments), {**passed, **beside}
+            make = functools.partial(shortcut, routine, arguments)
+            options = {**passed, **beside}
             fused = arguments.get("epilogue")
             if made := fused_shortcut(fused, options, make) if fused else make(options):
                 made = _unwrapping(made, frozenset(parts)) if parts else made

@@ -44,10 +44,12 @@ def shortcut(routine: Routine, arguments: Arguments, passed: Mapping[str, Any]) 
         dynamic_dims_sizes=[list(tensor.shape) for tensor in examples],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in examples],
     ).check
-    requires_grad, is_grad_enabled = any(tensor.requires_grad for tensor in examples), torch.is_grad_enabled
+    requires_grad = any(tensor.requires_grad for tensor in examples)
+    is_grad_enabled = torch.is_grad_enabled
     constants, roles = [arguments[name] for name in kept], [ROLES[name] for name in names]
     written = [position for position, name in enumerate(names) if name in OUTPUTS]
-    scalars, allocate, check_overlap = routine.scalars(arguments), routine.allocate, routine.check_overlap
+    scalars = routine.scalars(arguments)
+    allocate, check_overlap = routine.allocate, routine.check_overlap
     run, stream = (routine.run, routine.stream) if routine.stream else (routine.run_host_arrays, int)
     data_ptr, gcd, mark_written = torch.Tensor.data_ptr, math.gcd, torch._C._increment_version
     fused = routine if isinstance(routine, FusedRoutine) else None

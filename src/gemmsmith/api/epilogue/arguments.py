@@ -126,7 +126,8 @@ def _check_changes(fused: Fused, passed: Mapping[str, Any]) -> None:
 
 
 def _outputs(fused: Fused, out: Any) -> Iterator[tuple[str, Any]]:
-    results, given = fused.trace.results, out if isinstance(out, tuple | list) else (out,)
+    results = fused.trace.results
+    given = out if isinstance(out, tuple | list) else (out,)
     if len(given) != len(results):
         raise InvalidInput(
             f"the epilogue returns {len(results)} arrays, but out has {len(given)}; "

@@ -32,10 +32,12 @@ class Aligned:
 def fused_spans(arguments: Arguments, spans: dict[str, Span]) -> dict[str, Aligned]:
     """Add the results that are yet to be allocated to `spans`, and give all the function's arrays by argument."""
     fused: Fused = arguments["epilogue"]
-    trace, axes = fused.trace, {name: tensor.axes for name, tensor in fused.trace.function.tensors}
+    trace = fused.trace
+    axes = {name: tensor.axes for name, tensor in fused.trace.function.tensors}
     if "out_dtype" in arguments and not any(each.axes == "mn" and not each.dtype for each in trace.results):
         raise InvalidInput("out_dtype is the type of the matrices that have no .astype, and the epilogue returns none")
-    placements, shapes = dict(trace.placements), {each.name: each.shape for _, each in fused.parameters}
+    placements = dict(trace.placements)
+    shapes = {each.name: each.shape for _, each in fused.parameters}
     for name in placements:
         if spans[name].shape != shapes[name]:
             raise InvalidInput(f"{fused.label(name)} has shape {spans[name].shape}, but the plan is for {shapes[name]}")

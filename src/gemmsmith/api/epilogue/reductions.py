@@ -96,7 +96,8 @@ def _kept_axis(x: Traced, axes: tuple[int, ...], product: Product) -> str:
             f"only an array with the product's rows, {product.leading}, can be reduced, not one of shape {x.shape}; "
             "reduce it outside, and pass the result in epilogue_args"
         )
-    long, columns = {axis for axis in axes if x.shape[axis] != 1}, range(first_column, x.ndim)
+    long = {axis for axis in axes if x.shape[axis] != 1}
+    columns = range(first_column, x.ndim)
     if "m" not in product.dropped and first_column - 1 in axes and long <= {first_column - 1}:
         return "n"
     if long == {axis for axis in columns if x.shape[axis] != 1}:
@@ -113,7 +114,8 @@ def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
 
 def reduced(fold: Fold, x: Traced, axis: Any, keepdims: bool) -> Traced:
     axes, product, line = _axes(x, axis), CALL.get().product, Line.current()
-    kept, numbers = _kept_axis(x, axes, product), elementwise(lambda value: value, [x], "float")
+    kept = _kept_axis(x, axes, product)
+    numbers = elementwise(lambda value: value, [x], "float")
     if fold in ("max", "min") and any(x.shape[each] == 0 for each in axes):
         raise InvalidInput(f"the {fold} of no elements is not defined; the array has shape {x.shape}")
     matrix = product.as_matrix(numbers)

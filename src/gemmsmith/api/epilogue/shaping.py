@@ -111,7 +111,8 @@ def _matching_axes(new: Shape, old: Shape) -> Iterator[tuple[list[int], list[int
 
 
 def reshape(x: Traced, shape: Any) -> Traced:
-    new, line = _completed(list(shape) if np.iterable(shape) else [shape], x), Line.current()
+    new = _completed(list(shape) if np.iterable(shape) else [shape], x)
+    line = Line.current()
 
     def source(index: Index) -> Index:
         found: list[Any] = [0] * x.ndim
@@ -222,7 +223,8 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Traced:
 
 
 def _stretched(x: Traced, axis: int, times: int, source: Callable[[Any], Any]) -> Traced:
-    shape, line = (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :]), Line.current()
+    shape = (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :])
+    line = Line.current()
     if x.shape[axis] == 1 or times == 1:
         return broadcast_to(x, shape)
     return _moved(

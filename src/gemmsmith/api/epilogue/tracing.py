@@ -195,7 +195,8 @@ def _read(reading: Reading, call: Call, results: Sequence[Traced | Quantizing], 
 
 
 def _parts(reading: Reading, result: Traced, axes: str) -> tuple[Columns, tuple[Expr, ...]]:
-    product, numbers = reading.product, elementwise(lambda value: value, [result], "float")
+    product = reading.product
+    numbers = elementwise(lambda value: value, [result], "float")
     placement = _placement(result.shape, axes, product)
     width = math.prod(result.shape[axis] for axis in placement.columns)
     leading = (*product.batch, product.m if "m" in axes else 1)

@@ -135,7 +135,8 @@ def _product(call: Call, a: Any, b: Any, offsets: Any) -> Any:
 def _bare_gradients(call: Call, saved: tuple[Any, Any, Any], gradient: Any) -> tuple[Any, Any, None]:
     a, b, offsets = saved
     options = {name: value for name, value in call.options.items() if name in _OF_THE_PRODUCT}
-    gradient, call = gradient.astype(a.dtype), replace(call, options={**options, "out_dtype": a.dtype})
+    gradient = gradient.astype(a.dtype)
+    call = replace(call, options={**options, "out_dtype": a.dtype})
     if offsets is not None:
         return *_grouped_gradients(call, a, b, offsets, gradient), None
     letters = call.letters(a.ndim, b.ndim)

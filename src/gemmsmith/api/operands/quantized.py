@@ -54,7 +54,8 @@ class Quantized(Operand):
     def __post_init__(self) -> None:
         if is_compiling():
             return self._check_while_compiling()
-        operand_type, axis = quantized_type(self.format), k_axis("data", self.data, self.axis)
+        operand_type = quantized_type(self.format)
+        axis = k_axis("data", self.data, self.axis)
         data = (
             _bytes_of(self.data)
             if type_name(self.data) == "float4_e2m1fn_x2" and operand_type.dtype.bits == 4

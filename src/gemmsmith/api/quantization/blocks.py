@@ -52,7 +52,9 @@ def quantize(x: Any, format: str, *, axis: int | tuple[int, ...] = -1) -> Quanti
         return as_operator("quantize", x, format, axis=axis)  # type: ignore[no-any-return]
     if isinstance(x, Traced):  # Inside an epilogue. The call gives a `Quantized` in its place.
         return cast(Quantized, quantizing(x, format, quantized_type(format), cast(int, axis)))
-    operand_type, library, is_several = quantized_type(format), library_of("x", x), isinstance(axis, tuple | list)
+    operand_type = quantized_type(format)
+    library = library_of("x", x)
+    is_several = isinstance(axis, tuple | list)
     axes = [k_axis("x", x, each) for each in (axis if isinstance(axis, tuple | list) else [axis])]
     if len(set(axes)) < len(axes):
         raise InvalidInput(f"axis={axis!r:.40} must name each axis once; use -1, -2 or (-1, -2)")

@@ -89,11 +89,13 @@ def _group_size(t: _Arrays, scales: str, k: int, groups: int, given: int | None,
     if groups == 1:
         return WHOLE_ROW
     if index in t.arrays:
-        depth, source = int((t[index].reshape(-1, k)[0] == 0).sum()), f"{index} has groups of"
+        depth = int((t[index].reshape(-1, k)[0] == 0).sum())
+        source = f"{index} has groups of"
     elif k % groups:
         raise InvalidInput(f"{scales} has {groups} groups, which do not divide K = {k}; pass group_size=")
     else:
-        depth, source = k // groups, f"{scales} has {groups} groups for K = {k}, so groups of"
+        depth = k // groups
+        source = f"{scales} has {groups} groups for K = {k}, so groups of"
     if depth not in _GROUP_NAMES:
         raise Unsupported(f"{source} {depth}; the group size must be 32, 64, 128, 256 or all of K")
     if ceil_div(k, depth) != groups:
@@ -107,7 +109,8 @@ def _sorted_into_groups(t: _Arrays, index: str, codes: Any, depth: int) -> tuple
         return codes, None
     xp, k = t.xp, codes.shape[-1]
     t.expect(index, (*codes.shape[:-2], k), "(K,)")
-    in_order, take = xp.arange(k, device=codes.device) // depth, np.take_along_axis if xp is np else xp.take_along_dim
+    in_order = xp.arange(k, device=codes.device) // depth
+    take = np.take_along_axis if xp is np else xp.take_along_dim
     if (t[index] == in_order).all():
         return codes, None
     permutation = xp.argsort(t[index], -1, stable=True) if xp is np else xp.argsort(t[index], dim=-1, stable=True)
@@ -155,7 +158,8 @@ def gptq(
 
 def awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> Quantized:
     t = _Arrays(qweight=(qweight, _WORDS), qzeros=(qzeros, _WORDS), scales=(scales, _SCALE_TYPES))
-    (batch, (k, words)), groups = t.sizes("qweight", "(K, N / 8)"), t.sizes("scales", "(groups, N)")[1][0]
+    batch, (k, words) = t.sizes("qweight", "(K, N / 8)")
+    groups = t.sizes("scales", "(groups, N)")[1][0]
     t.expect("scales", (*batch, groups, 8 * words), "(groups, N)")
     depth = _group_size(t, "scales", k, groups, group_size)
     t.expect("qzeros", (*batch, groups, words), "(groups, N / 8)")
@@ -206,7 +210,8 @@ def compressed_tensors(
     t.expect("weight_scale", (*batch, n, groups), "(N, groups)")
     if g_idx is not None:
         t.expect("weight_g_idx", (*batch, k), "(K,)")
-    depth, zeros = _group_size(t, "weight_scale", k, groups, group_size, "weight_g_idx"), None
+    depth = _group_size(t, "weight_scale", k, groups, group_size, "weight_g_idx")
+    zeros = None
     if zero_point is not None:
         t.expect("weight_zero_point", (*batch, ceil_div(n, per_word), groups), f"(N / {per_word}, groups)")
         zeros = t.fields(t["weight_zero_point"].swapaxes(-1, -2), bits)[..., :n].swapaxes(-1, -2)

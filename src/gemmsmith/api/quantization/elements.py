@@ -27,10 +27,11 @@ def decoded_elements(data: Any, dtype: DType, xp: Any) -> Any:
     """Stored elements as f32."""
     if not dtype.is_sub_byte:
         return converted(data, xp.float32)
-    codes, sign = converted(regrouped(data, 8, dtype.bits, xp), xp.int16), 2 ** (dtype.bits - 1)
+    codes = converted(regrouped(data, 8, dtype.bits, xp), xp.int16)
+    sign = 2 ** (dtype.bits - 1)
     if dtype.kind == "int":
         return converted(xp.where(codes > dtype.largest, codes - 2 * sign, codes), xp.float32)
-    shifts = xp.clip((codes % sign >> dtype.mantissa_bits) - 1, 0, None)
+    shifts = xp.clip(((codes % sign) >> dtype.mantissa_bits) - 1, 0, None)
     magnitudes = converted((codes % sign - (shifts << dtype.mantissa_bits)) << shifts, xp.float32) * dtype.smallest
     return xp.where(codes < sign, magnitudes, -magnitudes)
 

@@ -90,7 +90,8 @@ def _has_moderate_scales(weights: Quantized) -> bool:
 
 def _in_order(weights: Quantized, order: str) -> Quantized:
     weights = unshuffled_mx(weights)
-    (xp, data, _), dtype = readable("data", weights.data), quantized_type(weights.format).dtype
+    xp, data, _ = readable("data", weights.data)
+    dtype = quantized_type(weights.format).dtype
     result = xp.empty(data.shape, dtype=data.dtype, device=data.device)
     for piece in pieces(weights.shape):
         result[piece] = reordered(data[piece], dtype, weights.order, order, xp)

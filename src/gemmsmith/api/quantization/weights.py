@@ -98,7 +98,8 @@ def _rounded(groups: Any, dtype: DType, scale_type: DType, xp: Any) -> tuple[Any
     steps = xp.where(low == high, 1, xp.clip(steps, max(scale_type.smallest, LEAST_NORMAL), scale_type.largest))
     scales = converted(xp.where(is_finite, steps, math.nan), type_in(xp, scale_type))
     steps = xp.where(is_finite, converted(scales, xp.float32), 1)
-    elements, points = groups / steps[..., None], xp.clip(xp.round(-low / steps), 0, dtype.largest)
+    elements = groups / steps[..., None]
+    points = xp.clip(xp.round(-low / steps), 0, dtype.largest)
     if dtype.kind != "int":
         return xp.clip(elements, -dtype.largest, dtype.largest), scales, None
     elements = xp.round(elements) + (points[..., None] if dtype in HAS_ZERO_POINTS else 0)
@@ -109,7 +110,8 @@ def dequantized(q: Quantized) -> Any:
     """Return the matrix as f32, in the plain order of K."""
     q = unshuffled_mx(q)
     operand_type, k = quantized_type(q.format), q.shape[-1]
-    (xp, data, scales), dtype = readable_pair("data", q.data, "scales", q.scales), operand_type.dtype
+    xp, data, scales = readable_pair("data", q.data, "scales", q.scales)
+    dtype = operand_type.dtype
     scale_type, depth, rows = SCALINGS[operand_type.scaling]
     scales = scales.view(type_in(xp, E8M0)) if scale_type is E8M0 else scales
     result = xp.empty(q.shape, dtype=xp.float32, device=data.device)

@@ -18,7 +18,7 @@ FILE_NAMES = {"v": "vector", "a": "accumulator", "s": "scalar"}
 BANK_REGISTERS = 256  # The vector registers that an instruction's field can name.
 _FIRST_BIT = {"s": 0, "v": 128, "a": 128 + BANK_REGISTERS}  # A target with several banks has no accumulator registers.
 SCALAR_BITS = (1 << _FIRST_BIT["v"]) - 1
-ACCUMULATOR_BITS = (1 << BANK_REGISTERS) - 1 << _FIRST_BIT["a"]
+ACCUMULATOR_BITS = ((1 << BANK_REGISTERS) - 1) << _FIRST_BIT["a"]
 EXEC_BIT = 1 << 126
 FIRST_SPARE_BIT = _FIRST_BIT["v"] + 4 * BANK_REGISTERS  # No register has this bit, or a higher one.
 # The fields of a dependency wait.
@@ -34,7 +34,9 @@ class Reg:
     __slots__ = ("file", "fixed", "index", "name", "size")
 
     def __init__(self, file: File, size: int, fixed: int | None = None, name: str = "") -> None:
-        self.file, self.size, self.fixed, self.index = file, size, fixed is not None, fixed or 0
+        self.file, self.size = file, size
+        self.fixed = fixed is not None
+        self.index = fixed or 0
         self.name = name  # A special register has one, and is never allocated.
 
 
@@ -53,7 +55,7 @@ class Ref(NamedTuple):
     @property
     def bits(self) -> int:
         """One bit for each allocated register, over all three files."""
-        return (1 << self.size) - 1 << _FIRST_BIT[self.reg.file] + self.reg.index + self.offset
+        return ((1 << self.size) - 1) << (_FIRST_BIT[self.reg.file] + self.reg.index + self.offset)
 
 
 Source = Ref | int | str

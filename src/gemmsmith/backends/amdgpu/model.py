@@ -112,11 +112,9 @@ def _category(inst: Inst) -> str:
 def _demands(inst: Inst, program: Program, conflicts: dict[bool, float]) -> dict[str, float]:
     """Return the cycles of each pipe that all waves of the work-group take for one instruction."""
     target, waves = program.target, waves_per_group(program.kernel)
-    per_simd, issue, moved = (
-        waves / SIMDS_PER_UNIT,
-        issue_cycles(inst, target),
-        waves * target.lanes * max(inst.size, 4),
-    )
+    per_simd = waves / SIMDS_PER_UNIT
+    issue = issue_cycles(inst, target)
+    moved = waves * target.lanes * max(inst.size, 4)
     if inst.multiply and inst.unit is Unit.MATRIX:
         return {"multiplies": per_simd * inst.multiply.cycles, "issue": per_simd * issue}
     if inst.unit in VECTOR_ALU:

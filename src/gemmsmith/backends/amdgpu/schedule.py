@@ -133,7 +133,8 @@ def _followers(steps: list[Step], feeders: set[Step]) -> list[Step]:
 def _interleaved(steps: list[Step], feeders: list[Step], followers: list[Step], ahead: float) -> list[Step]:
     """Gap i lies before multiply i, and ends with its feeders and followers. Empty if the rest finds no room."""
     multiplies = [step for step in steps if step.is_multiply]
-    total, placed = len(multiplies), {step: index for index, step in enumerate(multiplies)}
+    total = len(multiplies)
+    placed = {step: index for index, step in enumerate(multiplies)}
     placed |= _feeder_gaps(feeders, *_bounds(steps, feeders, placed, total), total)
     earliest, latest = _bounds(steps, followers, placed, total)
     if any(low > high for low, high in zip(earliest, latest, strict=True)):

@@ -68,7 +68,7 @@ def _permute(w: Writer, op: Op) -> None:
         half = _halves(w, w.word_registers(op.args[0])[0])[picks[0] // 2]
         w.emit("mov.b32", w.name(op.results[0]), vector([half, half]))
         return
-    selector = sum(pick << 4 * index for index, pick in enumerate(op.attrs["picks"]))
+    selector = sum(pick << (4 * index) for index, pick in enumerate(op.attrs["picks"]))
     w.emit("prmt.b32", w.name(op.results[0]), *map(w.name, op.args), hex(selector))
 
 

@@ -46,7 +46,8 @@ def _signal_init(w: Writer, op: Op) -> None:
 @lowers("signal_arrive")
 def _signal_arrive(w: Writer, op: Op) -> None:
     base, mask, expect_bytes, *rank = op.args
-    offset, expected = op.attrs["offset"], [] if expect_bytes.const == 0 else [w.name(expect_bytes)]
+    offset = op.attrs["offset"]
+    expected = [] if expect_bytes.const == 0 else [w.name(expect_bytes)]
     address = _in_cluster(w, base, offset, rank[0]) if rank else f"[{w.shared(base, offset)}]"
     opcode = f"mbarrier.arrive{'.expect_tx' * len(expected)}.shared::{'cluster' if rank else 'cta'}.b64"
     w.emit(opcode, "_", address, *expected, guard=w.guard(mask))
@@ -123,7 +124,9 @@ def _copy_tile(w: Writer, op: Op) -> None:
 
 @lowers("copy_line")
 def _copy_line(w: Writer, op: Op) -> None:
-    (address, base, signal_base), size, leader = op.args, str(op.attrs["size"]), w.temporary("p")
+    address, base, signal_base = op.args
+    size = str(op.attrs["size"])
+    leader = w.temporary("p")
     destination, signal = w.shared(base, op.attrs["offset"]), w.shared(signal_base, op.attrs["signal_offset"])
     w.emit("elect.sync", f"_|{leader}", "-1")
     w.emit("mbarrier.expect_tx.relaxed.cta.shared::cta.b64", f"[{signal}]", size, guard=leader)

@@ -16,7 +16,8 @@ def _logic(w: Writer, op: Op) -> None:
 
 @lowers("pair_add", "pair_mul")
 def _pair(w: Writer, op: Op) -> None:
-    result, (a, b) = w.name(op.results[0]), (w.word_registers(arg)[0] for arg in op.args)
+    result = w.name(op.results[0])
+    a, b = (w.word_registers(arg)[0] for arg in op.args)
     if op.attrs["dtype"] is F16:
         w.emit(f"{op.name.removeprefix('pair_')}.rn.f16x2", result, a, b)
     elif op.name == "pair_add":  # Before sm_90, the fused multiply-add is all that bf16 has.

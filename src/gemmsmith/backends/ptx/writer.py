@@ -58,7 +58,7 @@ class Writer:
     def words(self, value: Value) -> list[str]:
         """Return its 32-bit parts, as registers or immediates."""
         if value.const is not None:
-            return [hex(bits_of(value) >> 32 * word & 0xFFFFFFFF) for word in range(value.type.words)]
+            return [hex(bits_of(value) >> (32 * word) & 0xFFFFFFFF) for word in range(value.type.words)]
         if value.type not in (I64, F64):
             return self.registers(value)
         halves = [self.temporary("r"), self.temporary("r")]

@@ -78,11 +78,13 @@ def _arrive(d: Decoder) -> Run:
     d.step.unit, line, returns = Unit.LDS, d.line, "rtn" in d.opcode
     address, immediate = d.register(int(returns), "v", 1), d.number("offset", 0, 0xFFFF)
     count = d.register(2, "v", 2) if returns else None
-    operands, load = d.step.reads, loader(d, 0, Width(BARRIER_BYTES)) if returns else None
+    operands = d.step.reads
+    load = loader(d, 0, Width(BARRIER_BYTES)) if returns else None
 
     def run(c: Cohort) -> None:
         c.undefined.require(c, operands, "the arrival", line)
-        ticket, offsets = c.counters.issue("lds" if load else "async", line, d.step.writes), c.v[address.first]
+        ticket = c.counters.issue("lds" if load else "async", line, d.step.writes)
+        offsets = c.v[address.first]
         counts = c.v[count.first] if count else np.ones_like(offsets)
         before = c.lds.arrive(c, line, ticket, (offsets + U32(immediate)).astype(I64), c.enabled, counts)
         if load:

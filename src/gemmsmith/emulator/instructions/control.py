@@ -47,7 +47,8 @@ def _branch(d: Decoder) -> Run:
     if d.opcode == "s_branch":
         return lambda c: np.ones(len(c), bool)
     tested = Register("s", SCC) if "scc" in d.opcode else d.vcc if "vcc" in d.opcode else d.vcc._replace(first=EXEC)
-    read, if_set = d.scalar(tested, U64 if tested.size == 2 else U32), d.opcode.endswith(("1", "nz"))
+    read = d.scalar(tested, U64 if tested.size == 2 else U32)
+    if_set = d.opcode.endswith(("1", "nz"))
     return lambda c: (read(c) != 0) == if_set
 
 
@@ -192,7 +193,8 @@ def _set_mode(d: Decoder) -> Run:
 
 @implements("s_getreg_b32")
 def _get_cluster(d: Decoder) -> Run:
-    field, write = _hardware_field(d, {"IB_STS2,6,4": "in a cluster", "IB_STS2,21,4": "rank"}), d.scalar_result(0)
+    field = _hardware_field(d, {"IB_STS2,6,4": "in a cluster", "IB_STS2,21,4": "rank"})
+    write = d.scalar_result(0)
     if field == "rank":
         return lambda c: write(c, c.groups % c.clusters.size)
     return lambda c: write(c, np.array([c.clusters.size > 1], U32))

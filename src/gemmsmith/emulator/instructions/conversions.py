@@ -26,7 +26,7 @@ def small_float(chip: Chip, name: str) -> Any:
 def paired(low: Array, high: Array) -> Array:
     """Return two values side by side in an integer of twice their size."""
     narrow, wide = f"u{low.itemsize}", f"u{2 * low.itemsize}"
-    pair: Array = low.view(narrow).astype(wide) | high.view(narrow).astype(wide) << 8 * low.itemsize
+    pair: Array = low.view(narrow).astype(wide) | high.view(narrow).astype(wide) << (8 * low.itemsize)
     return pair
 
 
@@ -44,7 +44,7 @@ def _define_plain() -> None:
     define("v_cvt_i32_i16", (I32, I16), lambda a: a)
     define("v_cvt_u32_u16", (U32, U16), lambda a: a)
     for byte in range(4):
-        define(f"v_cvt_f32_ubyte{byte}", (F32, U32), lambda a, byte=byte: a >> 8 * byte & 0xFF)
+        define(f"v_cvt_f32_ubyte{byte}", (F32, U32), lambda a, byte=byte: a >> (8 * byte) & 0xFF)
     define("v_pack_b32_f16", (U32, F16, F16), paired)
     for name, dtype in (("f16", F16), ("bf16", BF16)):
         define(f"v_cvt_pk_{name}_f32", (U32, F32, F32), lambda a, b, t=dtype: paired(a.astype(t), b.astype(t)))
@@ -64,7 +64,9 @@ def _widen_byte(d: Decoder) -> Run:
 
 @implements("v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8")
 def _widen_two_bytes(d: Decoder) -> Run:
-    dtype, write, read = small_float(d.chip, d.opcode[-3:]), d.result(0, U64), d.source(1, U16)
+    dtype = small_float(d.chip, d.opcode[-3:])
+    write = d.result(0, U64)
+    read = d.source(1, U16)
     return lambda c: write(c, paired(*((read(c) >> shift).astype(U8).view(dtype).astype(F32) for shift in (0, 8))))
 
 
@@ -84,7 +86,9 @@ def _widen_two_nibbles(d: Decoder) -> Run:
 
 @implements("v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32")
 def _narrow_two(d: Decoder) -> Run:
-    dtype, a, b = small_float(d.chip, d.opcode[9:12]), d.source(1, F32), d.source(2, F32)
+    dtype = small_float(d.chip, d.opcode[9:12])
+    a = d.source(1, F32)
+    b = d.source(2, F32)
     write = d.result(0, U16, keeps_high=True)
 
     def run(c: Cohort) -> None:

@@ -59,7 +59,7 @@ def reversed_bits(value: Array) -> Array:
 
 
 def trailing_zeros(value: Array) -> Array:
-    return np.where(value == 0, -1, np.bitwise_count(~value & value - 1).astype(I32))
+    return np.where(value == 0, -1, np.bitwise_count(~value & (value - 1)).astype(I32))
 
 
 def leading_zeros(value: Array) -> Array:

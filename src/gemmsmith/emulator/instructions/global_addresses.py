@@ -22,7 +22,8 @@ Locator = Callable[[Cohort], list[Part]]
 def _pointer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
     """Operand `index` is a 64-bit address, or an offset from the scalar base in the last operand."""
     limit, last = 2 ** (d.chip.global_offset_bits - 1), len(d.operands) - 1
-    immediate, scale = d.number("offset", -limit, limit - 1), size if d.flag("scale_offset") else 1
+    immediate = d.number("offset", -limit, limit - 1)
+    scale = size if d.flag("scale_offset") else 1
     base = None if d.operand(last) == "off" else d.scalar(last, I64)
     d.register(index, "v", 1 if base else 2)
     read = d.words(index, (I32 if d.chip.generation == 12.5 else U32) if base else I64)
@@ -36,7 +37,8 @@ def _pointer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
 
 def _window(d: Decoder, first: int) -> Callable[[Cohort], tuple[Array, Array]]:
     """Return the base and the size of a raw buffer."""
-    is_wide, (mask, raw) = d.chip.generation == 12.5, _BUFFER_WORD_3[min(max(int(d.chip.generation), 9), 11)]
+    is_wide = d.chip.generation == 12.5
+    mask, raw = _BUFFER_WORD_3[min(max(int(d.chip.generation), 9), 11)]
 
     def read(c: Cohort) -> tuple[Array, Array]:
         w0, w1, w2, w3 = c.s[first : first + 4, :, None].astype(I64)
@@ -45,7 +47,7 @@ def _window(d: Decoder, first: int) -> Callable[[Cohort], tuple[Array, Array]]:
         if (is_other := (w3 >> 12 if is_wide else w1 >> 16 | w3 & mask ^ raw) != 0).any():
             raise c.place(Fault("unsupported", "the buffer descriptor is not a raw one with no stride"), is_other)
         if is_wide:
-            return w0 | (w1 & 2**25 - 1) << 32, w1 >> 25 | w2 << 7 | (w3 & 63) << 39
+            return w0 | (w1 & (2**25 - 1)) << 32, w1 >> 25 | w2 << 7 | (w3 & 63) << 39
         return w0 | w1 << 32, w2
 
     return read
@@ -57,7 +59,8 @@ def _buffer(d: Decoder, index: int, size: int) -> tuple[Locator, int]:
     lane_offset: Reader = d.words(index) if d.flag("offen") else lambda c: np.zeros((len(c), c.lanes), U32)
     if d.is_vector(index) != d.flag("offen"):
         raise Fault("bad operand", "a buffer access takes either a vector offset and offen, or off")
-    window, wave_offset = _window(d, d.register(index + 1, "s", 4).first), d.scalar(index + 2)
+    window = _window(d, d.register(index + 1, "s", 4).first)
+    wave_offset = d.scalar(index + 2)
     splits = size > 4 and d.chip.generation in (8, 9, 12.5) and "atomic" not in d.opcode
     is_in_doubt = d.chip.generation <= 9 and not d.chip.forgives_addresses
 

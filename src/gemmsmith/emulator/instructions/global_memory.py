@@ -33,11 +33,13 @@ def _is_coherent(d: Decoder, *, is_atomic: bool = False) -> bool:
 @implements(*(f"s_load_{name}" for name in _SCALAR_WORDS))
 def _scalar_load(d: Decoder) -> Run:
     d.step.unit, line = Unit.SCALAR_LOAD, d.line
-    result, base = d.register(0, "s", _SCALAR_WORDS[d.opcode[7:]], written=True), d.scalar(1, I64)
+    result = d.register(0, "s", _SCALAR_WORDS[d.opcode[7:]], written=True)
+    base = d.scalar(1, I64)
     limit = 2 ** (23 if d.chip.generation >= 12 else 20)
     is_constant = len(d.operands) < 3 or isinstance(d.operand(2), int)
     immediate = d.immediate(2, -limit, limit - 1) if is_constant and len(d.operands) > 2 else 0
-    immediate, offset = immediate + d.number("offset", -limit, limit - 1), None if is_constant else d.scalar(2)
+    immediate = immediate + d.number("offset", -limit, limit - 1)
+    offset = None if is_constant else d.scalar(2)
     coherent, reads = _is_coherent(d) or d.flag("glc"), d.step.reads
 
     def run(c: Cohort) -> None:
@@ -60,7 +62,9 @@ def _transfer(line: int, ticket: Ticket, part: Part, size: int, coherent: bool) 
 
 def _fetcher(d: Decoder, index: int, size: int) -> tuple[Callable[[Cohort, Ticket], Array], int]:
     """Give [wave, lane, byte], with zeros beyond the buffer."""
-    (locate, immediate), coherent, line = locator(d, index, size), _is_coherent(d), d.line
+    locate, immediate = locator(d, index, size)
+    coherent = _is_coherent(d)
+    line = d.line
 
     def fetch(c: Cohort, ticket: Ticket) -> Array:
         transfers = [(part[0], _transfer(line, ticket, part, size, coherent)) for part in locate(c)]
@@ -88,7 +92,8 @@ def _load(d: Decoder) -> Run:
 @implements("global_load_tr_b128", "global_load_tr_b64", "global_load_tr16_b128", "global_load_tr8_b64")
 def _load_transposed(d: Decoder) -> Run:
     d.require(d.chip.generation >= 12 and d.lanes == 32)
-    transpose, line = HALVES_OF_WAVE32 if d.opcode.endswith("b128") else BYTES_OF_WAVE32, d.line
+    transpose = HALVES_OF_WAVE32 if d.opcode.endswith("b128") else BYTES_OF_WAVE32
+    line = d.line
     fetch, load = _fetcher(d, 1, transpose.size)[0], transposing_loader(d, transpose)
     results = d.step.writes
     return lambda c: load(c, fetch(c, c.counters.issue("load", line, results)), None)
@@ -100,7 +105,8 @@ def _load_to_lds(d: Decoder) -> Run:
     width, line = WIDTHS[d.opcode.replace("_lds", "").split("_", 2)[2]], d.line
     if d.chip.generation > 10 or (width.size > 4 and d.chip.cdna < 4) or width.size == 8:
         raise Fault("unknown instruction", f"this chip cannot load {width.size} bytes a lane straight to LDS")
-    (fetch, immediate), m0 = _fetcher(d, 0, width.size), d.register(Register("s", M0), "s", 1)
+    fetch, immediate = _fetcher(d, 0, width.size)
+    m0 = d.register(Register("s", M0), "s", 1)
     size, slot = max(width.size, 4), 4 if width.size <= 4 else 16
     address_mask = 2 ** (d.chip.lds_bytes - 1).bit_length() - 1
     d.mark("to lds")
@@ -120,7 +126,9 @@ def _load_to_lds(d: Decoder) -> Run:
 def _copy_to_lds(d: Decoder) -> Run:
     d.require(d.chip.generation == 12.5)
     size, line = WIDTHS[d.opcode.rpartition("_")[2]].size, d.line
-    (fetch, immediate), target, bits = _fetcher(d, 1, size), d.words(0), d.register(0, "v", 1).bits
+    fetch, immediate = _fetcher(d, 1, size)
+    target = d.words(0)
+    bits = d.register(0, "v", 1).bits
 
     def run(c: Cohort) -> None:
         c.undefined.require(c, bits, "the LDS address", line)
@@ -133,7 +141,8 @@ def _copy_to_lds(d: Decoder) -> Run:
 
 
 def _stored(d: Decoder, index: int, width: Width) -> Callable[[Cohort, list[Part]], Array]:
-    store, bits, line = storer(d, index, width), d.register(index, "v", -(-width.size // 4)).bits, d.line
+    store = storer(d, index, width)
+    bits, line = d.register(index, "v", -(-width.size // 4)).bits, d.line
     has_scalar_offset = d.opcode.startswith("buffer") and isinstance(d.operands[-1], Register)
     d.mark("stores")
     d.step.held = bits if width.size > 8 and not has_scalar_offset else 0
@@ -151,7 +160,9 @@ def _stored(d: Decoder, index: int, width: Width) -> Callable[[Cohort, list[Part
 
 @implements(*(f"{space}_store_{name}" for space in ("buffer", "global") for name in WIDTHS))
 def _store(d: Decoder) -> Run:
-    width, line, is_buffer = WIDTHS[d.opcode.split("_", 2)[2]], d.line, d.opcode.startswith("buffer")
+    width = WIDTHS[d.opcode.split("_", 2)[2]]
+    line = d.line
+    is_buffer = d.opcode.startswith("buffer")
     locate, coherent = locator(d, int(is_buffer), width.size)[0], _is_coherent(d)
     read = _stored(d, int(not is_buffer), width)
 
@@ -166,7 +177,9 @@ def _store(d: Decoder) -> Run:
 
 @implements(*(f"{space}_atomic_{name}" for space in ("buffer", "global") for name in ATOMICS))
 def _atomic(d: Decoder) -> Run:
-    atomic, line, is_buffer = ATOMICS[d.opcode.split("_", 2)[2]], d.line, d.opcode.startswith("buffer")
+    atomic = ATOMICS[d.opcode.split("_", 2)[2]]
+    line = d.line
+    is_buffer = d.opcode.startswith("buffer")
     returns = d.flag("sc0" if d.chip.cdna > 2 else "glc") or "RETURN" in d.text("th")
     locate = locator(d, int(is_buffer or returns), atomic.size)[0]
     read = _stored(d, 0 if is_buffer else 1 + returns, Width(atomic.size * atomic.operands))
@@ -180,7 +193,8 @@ def _atomic(d: Decoder) -> Run:
     def run(c: Cohort) -> None:
         (part,) = parts = locate(c)
         ticket = c.counters.issue("load" if load else c.memory.store_queue, line, results)
-        operands, old = read(c, parts)[part[1]], np.zeros((len(c), c.lanes, atomic.size), U8)
+        operands = read(c, parts)[part[1]]
+        old = np.zeros((len(c), c.lanes, atomic.size), U8)
         transfer = _transfer(line, ticket, part, atomic.size, coherent)
         if (transfer.addresses % atomic.size).any():
             detail = f"an atomic needs an address that is a multiple of {atomic.size}"

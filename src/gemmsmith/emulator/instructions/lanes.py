@@ -25,16 +25,19 @@ def _dpp_sources(d: Decoder) -> Array:
         return row - 1 if d.choice("row_bcast", {"15": True, "31": False}, "") else np.where(lane > 31, 31, -1)
     name = next(name for name in _ROW_MOVES if name in d.modifiers)
     n = d.number(name, 0, 15)
-    moves = {"row_shl": place + n, "row_shr": place - n, "row_ror": place - n & 15, "row_xmask": place ^ n}
+    moves = {"row_shl": place + n, "row_shr": place - n, "row_ror": (place - n) & 15, "row_xmask": place ^ n}
     place = moves.get(name, np.full_like(place, n))
     return np.where((place >= 0) & (place < 16), row + place, -1)
 
 
 def with_dpp(d: Decoder, semantics: Semantics) -> Run:
     """A lane with no live source gets 0 under bound_ctrl, and is otherwise switched off."""
-    sources, lane, zero_fills = _dpp_sources(d), np.arange(d.lanes), d.flag("bound_ctrl")
+    sources = _dpp_sources(d)
+    lane = np.arange(d.lanes)
+    zero_fills = d.flag("bound_ctrl")
     rows, banks = d.number("row_mask", 0, 15, 15), d.number("bank_mask", 0, 15, 15)
-    unmasked, is_live = rows >> lane // 16 & banks >> lane // 4 % 4 & 1 == 1, list[Array]()
+    unmasked = rows >> (lane // 16) & banks >> (lane // 4 % 4) & 1 == 1
+    is_live = list[Array]()
 
     def exchange(read: Reader) -> Reader:
         if not d.is_vector(2 if "_co_" in d.opcode else 0 if "cmpx" in d.opcode and len(d.operands) == 2 else 1):
@@ -72,7 +75,9 @@ def _read_lane(d: Decoder) -> Run:
 
 @implements("v_writelane_b32")
 def _write_lane(d: Decoder) -> Run:
-    first, read, lane = d.register(0, "v", 1, written=True).first, d.scalar(1), _lane_select(d)
+    first = d.register(0, "v", 1, written=True).first
+    read = d.scalar(1)
+    lane = _lane_select(d)
     d.step.merges = True
 
     def run(c: Cohort) -> None:
@@ -83,14 +88,18 @@ def _write_lane(d: Decoder) -> Run:
 
 @implements("v_mbcnt_lo_u32_b32", "v_mbcnt_hi_u32_b32")
 def _count_lanes_below(d: Decoder) -> Run:
-    below = ((1 << np.arange(d.lanes, dtype=U64)) - 1 >> (32 if "hi" in d.opcode else 0)).astype(U32)
+    below = (((1 << np.arange(d.lanes, dtype=U64)) - 1) >> (32 if "hi" in d.opcode else 0)).astype(U32)
     write, mask, start = d.result(0), d.source(1), d.source(2)
     return lambda c: write(c, np.bitwise_count(mask(c) & below) + start(c))
 
 
 @implements("v_permlane16_b32", "v_permlanex16_b32")
 def _permute_rows(d: Decoder) -> Run:
-    lane, write, read, low, high = np.arange(d.lanes), d.result(0), d.source(1), d.words(2), d.words(3)
+    lane = np.arange(d.lanes)
+    write = d.result(0)
+    read = d.source(1)
+    low = d.words(2)
+    high = d.words(3)
     d.register(1, "v", 1)
     row = lane & ~15 ^ (16 if "x16" in d.opcode else 0)
     reads_idle_lanes, zero_fills = d.switches("op_sel")[:2]

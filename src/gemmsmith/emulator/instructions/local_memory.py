@@ -41,7 +41,9 @@ def _immediates(d: Decoder) -> tuple[Width, list[int]]:
 
 def _locator(d: Decoder, index: int, size: int, *, is_read: bool) -> Callable[[Cohort, int], Array]:
     d.step.unit, d.step.queue = Unit.LDS, "lds"
-    address, line, align = d.register(index, "v", 1), d.line, 8 if d.opcode in _TRANSPOSES else 1
+    address = d.register(index, "v", 1)
+    line = d.line
+    align = 8 if d.opcode in _TRANSPOSES else 1
     if d.chip.generation == 8 or d.chip.is_rdna1:
         align = 16 if size == 12 else size
     limit = d.register(Register("s", M0), "s", 1) if d.chip.generation == 8 else None
@@ -126,7 +128,9 @@ def _exchanging(d: Decoder, store: Store, sources: Reader) -> Run:
 
 @implements("ds_bpermute_b32")
 def _permute(d: Decoder) -> Run:
-    address, immediate, line = d.register(1, "v", 1), d.number("offset", 0, 0xFFFF), d.line
+    address = d.register(1, "v", 1)
+    immediate = d.number("offset", 0, 0xFFFF)
+    line = d.line
     reach = 32 if d.chip.generation in (10, 11) else d.lanes  # These serve each half of a wave of 64 by itself.
 
     def sources(c: Cohort) -> Array:

@@ -154,7 +154,8 @@ def _signed_addend(d: Decoder, read: Reader, dtype: Any) -> Reader:
 
 def _multiply(match: re.Match[str], d: Decoder) -> Run:
     dtype, names = TYPES[match["result"]], _input_names(d, match)
-    result_bits, addend_index = 8 * np.dtype(dtype).itemsize, 0 if match["family"].startswith("s") else 3
+    result_bits = 8 * np.dtype(dtype).itemsize
+    addend_index = 0 if match["family"].startswith("s") else 3
     shape = _shape(d, match, result_bits)
     if match["addend"] and not addend_index:
         raise Fault("unsupported", f"no source says where in its f32 registers {d.step.opcode} puts a bf16 result")
@@ -165,9 +166,11 @@ def _multiply(match: re.Match[str], d: Decoder) -> Run:
     elements = result_elements(shape.size, shape.blocks * shape.stacked, lanes, result_run(d.chip, result_bits))
     if lanes < d.lanes:
         elements = in_wide_wave(elements)
-    write, clamps = _Accumulator(d, 0, dtype, len(elements)).writer(), dtype is I32 and d.flag("clamp")
+    write = _Accumulator(d, 0, dtype, len(elements)).writer()
+    clamps = dtype is I32 and d.flag("clamp")
     addend = _Accumulator(d, addend_index, F32 if match["addend"] else dtype, len(elements)).reader()
-    addend, negates = _signed_addend(d, addend, dtype), dtype is F64 and sum(d.switches("neg")[:2]) == 1
+    addend = _signed_addend(d, addend, dtype)
+    negates = dtype is F64 and sum(d.switches("neg")[:2]) == 1
     passes = (_mfma_passes if d.chip.cdna else _wmma_shadow)(d, shape, names)
     d.step.unit = Unit.MATRIX
     d.step.multiply = Multiply(shape.size, names[0], passes, factors, getattr(d.operand(addend_index), "bits", 0))

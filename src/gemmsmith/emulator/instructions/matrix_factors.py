@@ -67,8 +67,8 @@ def _unpacker(chip: Chip, name: str) -> Callable[[Array], Array]:
 
     def unpack(data: Array) -> Array:
         triples = data.reshape(*data.shape[:2], -1, bits // 2)  # Four values fill two or three bytes.
-        words = triples.astype(U32) @ (1 << 8 * np.arange(bits // 2, dtype=U32))
-        codes = words[..., None] >> bits * np.arange(4, dtype=U32) & (1 << bits) - 1
+        words = triples.astype(U32) @ (1 << (8 * np.arange(bits // 2, dtype=U32)))
+        codes = words[..., None] >> (bits * np.arange(4, dtype=U32)) & ((1 << bits) - 1)
         return values.take(codes.reshape(*data.shape[:2], -1))
 
     return unpack
@@ -99,7 +99,8 @@ def _broadcast(d: Decoder, side: int, places: Array, shape: Shape) -> Array:
 def dense(d: Decoder, side: int, name: str, shape: Shape, run: int = 0) -> Reader:
     """`side` is 0 for A and 1 for B."""
     bits, slots = bits_of(name), shape.stacked * shape.depth // shape.groups
-    source, unpack = d.register(side + 1, "v", slots * bits // 32), _unpacker(d.chip, name)
+    source = d.register(side + 1, "v", slots * bits // 32)
+    unpack = _unpacker(d.chip, name)
     places = factor_places(shape, run or factor_run(d.chip, bits, shape))
     signs, is_repeated = _signs(d, side, name, slots), d.chip.generation == 11
     if re.match(r"v_mfma(?!.*(f64|f8f6f4))", d.opcode):
@@ -154,9 +155,11 @@ def scaled(d: Decoder, side: int, names: list[str], shape: Shape, block_depth: i
 
 def sparse(d: Decoder, names: list[str], shape: Shape) -> tuple[Reader, Reader]:
     """A keeps two of every four k. Operand 3 holds a 2-bit position for each, in one of several sets."""
-    runs, kept_shape = sparse_runs(d.chip, bits_of(names[0]), shape), shape._replace(depth=shape.depth // 2)
+    runs = sparse_runs(d.chip, bits_of(names[0]), shape)
+    kept_shape = shape._replace(depth=shape.depth // 2)
     slots = kept_shape.depth // shape.groups
-    kept, index = dense(d, 0, names[0], kept_shape, runs.kept), d.words(3, U64 if slots > 16 else U32)
+    kept = dense(d, 0, names[0], kept_shape, runs.kept)
+    index = d.words(3, U64 if slots > 16 else U32)
     chosen = d.number("abid" if d.chip.cdna else "index_key", 0, max(0, 16 // slots - 1))
     lane, slot = np.divmod(factor_places(kept_shape, runs.positions), slots)
     shift = (2 * (slot + slots * chosen)).astype(U32)

@@ -35,7 +35,9 @@ def _half(d: Decoder, index: int, dtype: Any, high: int, changes: str = "") -> R
     if isinstance(operand, float):
         constant = np.array([[0.0 if high else operand]]).astype(dtype if dtype is BF16 else f"f{size}").view(dtype)
         return signed(lambda c: constant, changes, dtype)
-    read, shift, narrow = d.words(index, U32 if size == 2 else U64), 8 * size * high, f"u{size}"
+    read = d.words(index, U32 if size == 2 else U64)
+    shift = 8 * size * high
+    narrow = f"u{size}"
     if size == 4 and isinstance(operand, Register) and operand.file == "v":
         return signed(lambda c: c.v[operand.first + high].view(dtype), changes, dtype)
     return signed(lambda c: (read(c) >> shift).astype(narrow).view(dtype), changes, dtype)
@@ -54,7 +56,8 @@ def _define(name: str, suffix: str, sources: list[int], compute: Callable[..., A
     dtype = TYPES[suffix]
 
     def decode(d: Decoder) -> Run:
-        write, halves = d.result(0, U64 if dtype is F32 else U32), _halves(d, sources, dtype)
+        write = d.result(0, U64 if dtype is F32 else U32)
+        halves = _halves(d, sources, dtype)
         return lambda c: write(c, paired(*[compute(*[read(c) for read in half]).astype(dtype) for half in halves]))
 
     OPCODES[f"v_pk_{name}_{suffix}"] = decode
@@ -78,7 +81,8 @@ def _define_all() -> None:
 @implements("v_pk_mov_b32")
 def _move_pair(d: Decoder) -> Run:
     d.flag("op_sel_hi")
-    write, (low, high) = d.result(0, U64), (_half(d, slot + 1, U32, d.switches("op_sel")[slot]) for slot in (0, 1))
+    write = d.result(0, U64)
+    low, high = (_half(d, slot + 1, U32, d.switches("op_sel")[slot]) for slot in (0, 1))
     return lambda c: write(c, paired(low(c), high(c)))
 
 

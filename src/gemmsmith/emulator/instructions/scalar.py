@@ -84,7 +84,9 @@ def _define_exec_update(opcode: str, dtype: Any, compute: Callable[[Array, Array
     def decode(d: Decoder) -> Run:
         mask = Register("s", EXEC, np.dtype(dtype).itemsize // 4)
         save, source = d.scalar_result(0, dtype), d.scalar(1, dtype)
-        read, write, write_scc = d.scalar(mask, dtype), d.scalar_result(mask, dtype), d.scalar_result(_SCC)
+        read = d.scalar(mask, dtype)
+        write = d.scalar_result(mask, dtype)
+        write_scc = d.scalar_result(_SCC)
 
         def run(c: Cohort) -> None:
             before = read(c).copy()
@@ -111,14 +113,14 @@ def _define_integers() -> None:
     _define("s_addc_u32", u, lambda a, b, c: a + b + c, lambda r, a, b, c: _long(a) + b + c != r, takes_scc=True)
     _define("s_subb_u32", u, lambda a, b, c: a - b - c, lambda r, a, b, c: _long(b) + c > a, takes_scc=True)
     _define("s_mul_i32", i, operator.mul)
-    _define("s_mul_hi_u32", u, lambda a, b: a.astype(U64) * b >> 32)
-    _define("s_mul_hi_i32", i, lambda a, b: _long(a) * b >> 32)
+    _define("s_mul_hi_u32", u, lambda a, b: (a.astype(U64) * b) >> 32)
+    _define("s_mul_hi_i32", i, lambda a, b: (_long(a) * b) >> 32)
     _define("s_abs_i32", i[:2], np.abs, _is_nonzero)
     _define("s_sext_i32_i8", i[:2], lambda a: a << 24 >> 24)
     _define("s_sext_i32_i16", i[:2], lambda a: a << 16 >> 16)
     _define("s_brev_b32", u[:2], reversed_bits)
-    _define("s_bfm_b32", u, lambda width, first: (1 << (width & 31)) - 1 << (first & 31))
-    _define("s_bfm_b64", (U64, U32, U32), lambda width, first: (1 << (width & 63).astype(U64)) - 1 << (first & 63))
+    _define("s_bfm_b32", u, lambda width, first: ((1 << (width & 31)) - 1) << (first & 31))
+    _define("s_bfm_b64", (U64, U32, U32), lambda width, first: ((1 << (width & 63).astype(U64)) - 1) << (first & 63))
     for name in ("add", "sub", "mul"):
         _define(f"s_{name}_u64", (U64,) * 3, getattr(operator, name))
     for suffix, types in (("u32", u), ("i32", i)):
@@ -143,7 +145,7 @@ def _define_integers() -> None:
 
 
 def _scalar_field(value: Array, field: Array) -> Array:
-    return bit_field(value, field & 8 * value.itemsize - 1, field >> 16 & 127)
+    return bit_field(value, field & (8 * value.itemsize - 1), field >> 16 & 127)
 
 
 def _define_bits(bits: int, dtype: Any, signed: Any) -> None:

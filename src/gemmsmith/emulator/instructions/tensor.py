@@ -83,7 +83,8 @@ def _copy(d: Decoder) -> Run:
 
     def run(c: Cohort) -> None:
         c.undefined.require(c, d.step.reads, "the tensor descriptor", line)
-        ticket, descriptors = c.counters.issue("tensor", line), _descriptors(c, groups, is_load=is_load)
+        ticket = c.counters.issue("tensor", line)
+        descriptors = _descriptors(c, groups, is_load=is_load)
         if ticket.serial - c.counters.finished["tensor"] > _MOST_IN_FLIGHT:
             detail = f"a wave may have {_MOST_IN_FLIGHT} tensor copies that no s_wait_tensorcnt has covered"
             raise Fault("missing wait", detail)

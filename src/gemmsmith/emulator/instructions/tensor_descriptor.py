@@ -51,7 +51,7 @@ _FIELDS = {  # Group, first bit and width. Every bit belongs to one.
     "tile4": (3, 80, 16),
     "reserved_last": (3, 96, 32),
 }
-_ADDRESS_BITS = sum((1 << width) - 1 << first for _, first, width in (_FIELDS["address"], _FIELDS["lds_address"]))
+_ADDRESS_BITS = sum(((1 << width) - 1) << first for _, first, width in (_FIELDS["address"], _FIELDS["lds_address"]))
 
 Groups = tuple[int, ...]  # Each of the four as one integer.
 
@@ -147,7 +147,7 @@ def _tile(f: dict[str, int], groups: Groups) -> Tile:
 
 def _field(groups: Groups, name: str) -> int:
     group, first, width = _FIELDS[name]
-    return groups[group] >> first & (1 << width) - 1
+    return groups[group] >> first & ((1 << width) - 1)
 
 
 def decode(groups: Groups, *, is_load: bool) -> Descriptor | None:

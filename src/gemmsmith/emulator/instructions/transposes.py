@@ -29,7 +29,8 @@ def transposing_loader(d: Decoder, transpose: Transpose) -> Load:
     size, element, source = transpose
     lane, byte = np.ogrid[: d.lanes, :size]
     source_lane, source_element = source(lane, byte // element)
-    places, load = source_lane * size + source_element * element + byte % element, loader(d, 0, Width(size))
+    places = source_lane * size + source_element * element + byte % element
+    load = loader(d, 0, Width(size))
 
     def transposed(data: Array) -> Array:
         moved: Array = data.reshape(len(data), -1).take(places, axis=1)

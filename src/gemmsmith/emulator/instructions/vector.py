@@ -105,7 +105,7 @@ def _define_comparison(name: str, types: tuple[Any, Any], test: Binary) -> None:
 def _is_of_class(value: Array, classes: Array) -> Any:
     limits, size = np.finfo(value.dtype), np.abs(value)
     rank = (size > 0).astype(I32) + (size >= limits.tiny) + np.isinf(size)
-    is_quiet = value.view(f"u{value.itemsize}") >> limits.nmant - 1 & 1
+    is_quiet = value.view(f"u{value.itemsize}") >> (limits.nmant - 1) & 1
     bit = np.where(value != value, is_quiet.astype(I32), np.where(np.signbit(value), 5 - rank, 6 + rank))
     return classes >> bit & 1 == 1
 
@@ -113,12 +113,12 @@ def _is_of_class(value: Array, classes: Array) -> Any:
 def _permuted_bytes(high: Array, low: Array, selector: Array) -> Any:
     pool, result = high.astype(U64) << 32 | low, U64(0)
     for index in range(4):
-        pick = selector >> 8 * index & 0xFF
-        byte = pool >> 8 * (pick & 7) & 0xFF
+        pick = selector >> (8 * index) & 0xFF
+        byte = pool >> (8 * (pick & 7)) & 0xFF
         if (pick > 7).any():  # 8 to 11 spread a sign, 12 gives zeros, and more gives ones.
-            sign = pool >> 16 * (pick & 3) + 15 & 1
+            sign = pool >> (16 * (pick & 3) + 15) & 1
             byte = np.where(pick < 8, byte, np.where(pick < 12, sign, pick > 12) * 0xFF)
-        result = result | byte << 8 * index
+        result = result | byte << (8 * index)
     return result
 
 
@@ -169,24 +169,24 @@ def _define_words() -> None:
         define(opcode, two, lambda a: a)
         OPCODES[opcode.removesuffix("_b32")] = OPCODES[opcode]
     for s, dtype, wide in (("u", U32, U64), ("i", I32, I64)):
-        define(f"v_mul_hi_{s}32", (dtype,) * 3, lambda a, b, wide=wide: a.astype(wide) * b >> 32)
+        define(f"v_mul_hi_{s}32", (dtype,) * 3, lambda a, b, wide=wide: (a.astype(wide) * b) >> 32)
         define(f"v_mul_{s}32_{s}24", (dtype,) * 3, lambda a, b: _low24(a) * _low24(b))
-        define(f"v_mul_hi_{s}32_{s}24", (dtype,) * 3, lambda a, b, w=wide: _low24(a).astype(w) * _low24(b) >> 32)
+        define(f"v_mul_hi_{s}32_{s}24", (dtype,) * 3, lambda a, b, w=wide: (_low24(a).astype(w) * _low24(b)) >> 32)
         define(f"v_mad_{s}32_{s}24", (dtype,) * 4, lambda a, b, c: _low24(a) * _low24(b) + c)
         half = TYPES[f"{s}16"]
         define(f"v_mad_{s}32_{s}16", (dtype, half, half, dtype), lambda a, b, c: a.astype(c.dtype) * b + c)
         define(f"v_bfe_{s}32", (dtype, dtype, U32, U32), lambda a, first, width: bit_field(a, first & 31, width & 31))
     define("v_add3_u32", four, lambda a, b, c: a + b + c)
-    define("v_add_lshl_u32", four, lambda a, b, n: a + b << (n & 31))
+    define("v_add_lshl_u32", four, lambda a, b, n: (a + b) << (n & 31))
     define("v_lshl_or_b32", four, lambda a, n, b: a << (n & 31) | b)
     define("v_and_or_b32", four, lambda a, b, c: a & b | c)
     define("v_or3_b32", four, lambda a, b, c: a | b | c)
     define("v_xor3_b32", four, lambda a, b, c: a ^ b ^ c)
     define("v_xad_u32", four, lambda a, b, c: (a ^ b) + c)
     define("v_bfi_b32", four, lambda mask, a, b: mask & a | ~mask & b)
-    define("v_bfm_b32", three, lambda width, first: (1 << (width & 31)) - 1 << (first & 31))
+    define("v_bfm_b32", three, lambda width, first: ((1 << (width & 31)) - 1) << (first & 31))
     define("v_alignbit_b32", four, lambda high, low, n: (high.astype(U64) << 32 | low) >> (n & 31))
-    define("v_alignbyte_b32", four, lambda high, low, n: (high.astype(U64) << 32 | low) >> 8 * (n & 3))
+    define("v_alignbyte_b32", four, lambda high, low, n: (high.astype(U64) << 32 | low) >> (8 * (n & 3)))
     define("v_perm_b32", four, _permuted_bytes)
     define("v_bfrev_b32", two, reversed_bits)
     define("v_bcnt_u32_b32", three, lambda a, b: np.bitwise_count(a) + b)
@@ -233,7 +233,9 @@ def _define_floats(suffix: str, dtype: Any) -> None:
 def _division_scale(d: Decoder) -> Run:
     """It never scales here, so `v_div_fmas` never has to undo it; `v_div_fixup` repairs the extreme quotients."""
     dtype = TYPES[d.opcode[-3:]]
-    write, write_mask, (value, *_) = d.result(0, dtype), d.mask_result(1), [d.source(i, dtype) for i in (2, 3, 4)]
+    write = d.result(0, dtype)
+    write_mask = d.mask_result(1)
+    value, *_ = [d.source(i, dtype) for i in (2, 3, 4)]
 
     def run(c: Cohort) -> None:
         write(c, value(c))
@@ -253,7 +255,10 @@ def _select(d: Decoder) -> Run:
 @implements(*(f"v_{name}_co_u32" for name in ("add", "addc", "sub", "subb", "subrev", "subbrev")))
 def _with_carry(d: Decoder) -> Run:
     name = d.opcode.split("_")[1]
-    write, write_carry, a, b = d.result(0), d.mask_result(1), d.source(2, slot=0), d.source(3, slot=1)
+    write = d.result(0)
+    write_carry = d.mask_result(1)
+    a = d.source(2, slot=0)
+    b = d.source(3, slot=1)
     a, b = (b, a) if name.endswith("rev") else (a, b)
     carry = d.mask(4) if name.startswith(("addc", "subb")) else None
 
@@ -285,7 +290,8 @@ def _wide_multiply_add(d: Decoder) -> Run:
 @implements("v_bitop3_b32", "v_bitop3_b16", "v_bitop2_b32")
 def _truth_table(d: Decoder) -> Run:
     dtype, table = TYPES[d.opcode[-3:]], d.number("bitop3", 0, 255)
-    write, reads = d.result(0, dtype), [d.source(index, dtype) for index in range(1, 1 + int(d.opcode[7]))]
+    write = d.result(0, dtype)
+    reads = [d.source(index, dtype) for index in range(1, 1 + int(d.opcode[7]))]
 
     def run(c: Cohort) -> None:
         x, y, z, *_ = *(read(c) for read in reads), dtype(0)

@@ -59,7 +59,8 @@ def loader(d: Decoder, index: int, width: Width) -> Load:
 
     def load(c: Cohort, data: Array, doubt: Array | None) -> None:
         if width.size < 4:
-            data, doubt = _extended(data, width.is_signed), None if doubt is None else _extended(doubt, width.is_signed)
+            data = _extended(data, width.is_signed)
+            doubt = None if doubt is None else _extended(doubt, width.is_signed)
         if width.half is not None:
             doubt = merged(np.zeros_like(data) if doubt is None else doubt, c.undefined.doubt_bytes(c, result))
             data = merged(data, c.bytes(result))

@@ -54,7 +54,8 @@ def _dumped(document: Any) -> str:
 
 def problem_record(problem_type: ProblemType) -> dict[str, Any]:
     """Types go by number, since only later releases have letters for the FNUZ ones."""
-    record, bias, choices = type_record(problem_type), problem_type.epilogue.bias, problem_type.run_time
+    record = type_record(problem_type)
+    bias, choices = problem_type.epilogue.bias, problem_type.run_time
     del record["UseGateResidual"]
     return record | {
         "ActivationType": "hipblaslt_all" if record["Activation"] else "none",

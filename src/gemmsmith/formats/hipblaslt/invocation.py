@@ -127,7 +127,9 @@ def _epilogue(kernel: CustomKernel, product: Product) -> bytes:
 def single_launch(kernel: CustomKernel, product: Product) -> tuple[bytes, tuple[int, int, int]]:
     """Return the argument block and the grid. From version 1 the grid has one dimension."""
     groups = _group_count(kernel, product)
-    launch, operands, epilogue = _launch_words(kernel, groups), _operands(kernel, product), _epilogue(kernel, product)
+    launch = _launch_words(kernel, groups)
+    operands = _operands(kernel, product)
+    epilogue = _epilogue(kernel, product)
     block = _words(1) + launch + operands + epilogue if kernel.is_universal else operands + launch + epilogue
     return block, (groups, 1, 1) if kernel.version else tiles_of(kernel, product)
 

@@ -99,7 +99,8 @@ class Convolution:
         if counts["C"] % groups or counts["K"] % groups:
             raise entry.error(f"c and k must be multiples of the {groups} groups")
         stored = counts | {"G": groups, "C": counts["C"] // groups, "K": counts["K"] // groups}
-        extents, windows = dict(stored), [self._window(entry, axis) for axis in range(self.rank)]
+        extents = dict(stored)
+        windows = [self._window(entry, axis) for axis in range(self.rank)]
         for place, tap, window in zip(_PLACES, _TAPS, windows, strict=False):
             stored[place], extents[place], extents[tap] = window.length, window.places, window.taps
         steps, step = {}, 1

@@ -198,7 +198,8 @@ class _Builder:
                 if event.tag or len(outer) >= MAX_DEPTH:
                     self.check_opening(event, len(outer))
                 outer.append((current, key, event.anchor))
-                current, key = [] if kind is sequence else Map(self.path, event.start_mark.line), _NO_KEY
+                current = [] if kind is sequence else Map(self.path, event.start_mark.line)
+                key = _NO_KEY
                 continue
             elif kind is sequence_end or kind is yaml.MappingEndEvent:
                 value = current if kind is sequence_end or "<<" not in current else self.merged(current)

@@ -141,7 +141,8 @@ def exported(library: Library) -> Iterator[tuple[str, str]]:
     for entry in library:
         groups.setdefault((entry.target, entry.device, entry.basis, entry.problem.type), []).append(entry)
     for (name, device, basis, problem_type), entries in groups.items():
-        target, identity = target_named(name), json.dumps([name, device, basis, to_record(problem_type)])
+        target = target_named(name)
+        identity = json.dumps([name, device, basis, to_record(problem_type)])
         times = tuple(
             (*entry.problem.sizes.values(), entry.microseconds, entry.default_microseconds, entry.vendor_microseconds)
             for entry in entries

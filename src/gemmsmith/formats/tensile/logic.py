@@ -199,7 +199,8 @@ def _rows(
     labels = library.listed("indexOrder")
     order = [_COLUMNS[label] for label in labels] if _is_permutation(labels) else ["m", "n", "batch", "k"]
     m, n, k, batch = (order.index(axis) for axis in ("m", "n", "k", "batch"))
-    has_ranges, indices, multiple = library_type == "Range", tensile_type.indices, tensile_type.k_multiple
+    has_ranges = library_type == "Range"
+    indices, multiple = tensile_type.indices, tensile_type.k_multiple
     is_product, count = indices.is_product, indices.count
     numbers = _row_numbering(library, solutions)
     for number, row in enumerate(library.listed("table")):

@@ -110,7 +110,8 @@ def _kind(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemTyp
 
 def _operand(theirs: TensileType, target: Target, side: str) -> dict[str, Any]:
     """Return the fields of `ProblemType` that describe it."""
-    options, types, indices, letter = theirs.options, theirs.types, theirs.indices, side.upper()
+    options, types, indices = theirs.options, theirs.types, theirs.indices
+    letter = side.upper()
     free, fields = "m" if side == "a" else "n", dict[str, Any]()
     stored = stored_as(dtype_of(types[f"DataType{letter}"], target))
     factor = dtype_of(types[f"MacDataType{letter}"], target)

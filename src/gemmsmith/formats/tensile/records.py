@@ -87,7 +87,8 @@ def _numbered(contraction: Contraction) -> list[tuple[str, str]]:
 
 
 def _contraction(contraction: Contraction) -> dict[str, Any]:
-    numbered, record = _numbered(contraction), dict[str, Any](OperationType="TensorContraction")
+    numbered = _numbered(contraction)
+    record = dict[str, Any](OperationType="TensorContraction")
     number = {letter: index for index, (_, letter) in enumerate(numbered)}
     summed = [index for index, (axis, _) in enumerate(numbered) if axis == "k"]
     for side, other in (("a", "n"), ("b", "m")):

@@ -71,7 +71,8 @@ def _type_text(kind: Any) -> str:
 
 def _our_rows() -> Iterator[str]:
     """The comments in the class are the descriptions, and a comment on a line of its own opens a group."""
-    by_name, heading = {field.name: field for field in fields(Solution)}, "The main loop."
+    by_name = {field.name: field for field in fields(Solution)}
+    heading = "The main loop."
     declarations = inspect.getsource(Solution).partition("    def ")[0].replace("(\n", "(")  # Unwrapped.
     for line in declarations.splitlines():
         code, _, comment = (part.strip() for part in line.partition("# "))

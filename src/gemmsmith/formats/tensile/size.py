@@ -33,7 +33,8 @@ class Size:
 
         As in Tensile, a leading one that is too small is raised.
         """
-        given, (slow, fast) = dict(self.strides), (getattr(self, axis) for axis in problem_type.tensors[name].axes)
+        given = dict(self.strides)
+        slow, fast = (getattr(self, axis) for axis in problem_type.tensors[name].axes)
         step = given.get(f"{name}.0", 1)
         leading = max(given.get(f"{name}.1", 0), step * fast, 1)
         return step, leading, given.get(f"{name}.2", leading * slow)

@@ -143,7 +143,9 @@ def _scale(flags: Flags, key: str, axis: str) -> Tensor | None:
 
 
 def _epilogue(flags: Flags, c: DType, d: Tensor) -> Epilogue:
-    is_gradient, reads_c, source = is_on(flags, "gradient"), differs(flags, "beta", 0), flags.get("bias_source", "d")
+    is_gradient = is_on(flags, "gradient")
+    reads_c = differs(flags, "beta", 0)
+    source = flags.get("bias_source", "d")
     if source not in ("a", "b", "d"):
         raise InvalidInput(f"bias_source is {source!r:.24}, not a, b or d")
     steps: dict[str, Any] = {}

@@ -38,7 +38,7 @@ _LANEWISE: dict[str, Callable[..., Any]] = {
     "shl": lambda a, b: a << (b & 31),
     "sar": lambda a, b: a >> (b & 31),
     "shr": lambda a, b: _unsigned(a) >> (b & 31),
-    "mulhi": lambda a, b: _unsigned(a) * _unsigned(b) >> 32,
+    "mulhi": lambda a, b: (_unsigned(a) * _unsigned(b)) >> 32,
     "select": np.where,
     "widen": lambda a: a,
     "truncate_unsigned": lambda a: np.clip(np.nan_to_num(a.astype(np.float64)), 0, 2**32 - 1).astype(np.int64),
@@ -70,7 +70,8 @@ def _permute(w: Wave, op: Op) -> None:
 
 @runs("pack")
 def _pack(w: Wave, op: Op) -> None:
-    dtype, pair = op.attrs["dtype"], np.stack([w.per_lane(arg) for arg in op.args], axis=1)
+    dtype = op.attrs["dtype"]
+    pair = np.stack([w.per_lane(arg) for arg in op.args], axis=1)
     pair = np.clip(pair, -dtype.largest, dtype.largest) if dtype.is_fp8 else pair
     w.set_bytes(op.results[0], slice(None), pair.astype(dtype.numpy).view(np.uint8))
 

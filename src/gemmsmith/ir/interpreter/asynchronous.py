@@ -86,7 +86,9 @@ def _swizzled(addresses: Array, line_bytes: int) -> Array:
 def _box(w: Wave, op: Op, position: list[Value]) -> tuple[Array, Array, Array]:
     """Return, for each element of a box, whether it is inside the tensor, its address, and its shared bytes."""
     descriptor: Descriptor = w[op.args[0]]
-    size, start, buffer = descriptor.strides[0], w.number(op.args[1]) + op.attrs["offset"], op.attrs["buffer"]
+    size = descriptor.strides[0]
+    start = w.number(op.args[1]) + op.attrs["offset"]
+    buffer = op.attrs["buffer"]
     indices = np.indices(descriptor.box[::-1]).reshape(len(position), -1)[::-1]
     indices = indices + np.array([w.number(value) for value in position])[:, None]
     if w.number(position[0]) * size % 16:  # An H100 stops with an illegal instruction.
@@ -104,7 +106,8 @@ def _box(w: Wave, op: Op, position: list[Value]) -> tuple[Array, Array, Array]:
 
 @runs("copy_tile")
 def _copy_tile(w: Wave, op: Op) -> None:
-    position, receivers = list(op.args[3 : 3 + op.attrs["rank"]]), op.args[3 + op.attrs["rank"] :]
+    position = list(op.args[3 : 3 + op.attrs["rank"]])
+    receivers = op.args[3 + op.attrs["rank"] :]
     inside, addresses, places = _box(w, op, position)
     data = np.zeros(places.shape, np.uint8)
     data[inside] = w.memory.read(addresses, places.shape[1], w.group.number)
@@ -118,7 +121,9 @@ def _copy_tile(w: Wave, op: Op) -> None:
 @runs("copy_line")
 def _copy_line(w: Wave, op: Op) -> None:
     address, start, signal = map(w.number, op.args)
-    start, signal, size = start + op.attrs["offset"], signal + op.attrs["signal_offset"], op.attrs["size"]
+    start = start + op.attrs["offset"]
+    signal = signal + op.attrs["signal_offset"]
+    size = op.attrs["size"]
     if (address | start | size) % GRANULE:
         raise DeviceError(f"a line of {size} bytes is not copied between multiples of {GRANULE}")
     data = w.memory.read(address + np.arange(0, size, GRANULE), GRANULE, w.group.number)
@@ -136,10 +141,8 @@ def _store_tile(w: Wave, op: Op) -> None:
 @runs("copy_to_shared")
 def _copy_to_shared(w: Wave, op: Op) -> None:
     size, (lanes, addresses) = op.attrs["size"], global_places(w, op, op.attrs["size"])
-    data, places = (
-        np.zeros((w.lanes, size), np.uint8),
-        w.shared_places(op.args[4], op, size, w.enabled(), "shared_offset"),
-    )
+    data = np.zeros((w.lanes, size), np.uint8)
+    places = w.shared_places(op.args[4], op, size, w.enabled(), "shared_offset")
     data[lanes] = w.memory.read(addresses, size, w.group.number)
     data = data[w.enabled()]
     w.group.write(places, np.full_like(data, 0xFF))
@@ -169,7 +172,8 @@ def _matrix_places(
 def _factor(w: Wave, op: Op, which: int, rows: range, depth: int) -> Array:
     """Rows that were not copied may hold anything, so they count as NaN."""
     instruction, (offset, *lines) = op.attrs["instruction"], op.attrs["operands"][which]
-    dtype, factor = instruction.b_type if which else instruction.a_type, np.full((len(rows), depth), np.nan)
+    dtype = instruction.b_type if which else instruction.a_type
+    factor = np.full((len(rows), depth), np.nan)
     if filled := range(rows.start, min(rows.stop, w.number(op.args[3 + which]))):
         places = _matrix_places(w.number(op.args[1 + which]) + offset, *lines, filled, depth, dtype.bytes)
         factor[: len(filled)] = decoded(_hold(w, "multiply", *places), dtype)

@@ -35,7 +35,8 @@ def interpret(
         chance.shuffle(clusters)
     watched = WatchedMemory(memory, communicates=any(map(_hears_from_others, walk(kernel.body))))
     invariants: dict[Value, Op] = {}
-    body, first_values = _without_invariants(kernel.body, invariants), dict[int, dict[Value, Any]]()
+    body = _without_invariants(kernel.body, invariants)
+    first_values = dict[int, dict[Value, Any]]()
 
     def started(group: Group, index: int) -> Wave:
         wave = Wave(group, index, kernel.lanes, arguments, watched, needs_alignment, dict(first_values.get(index, {})))

@@ -83,7 +83,9 @@ class SignalState:
 class Group:
     def __init__(self, number: int, shared_bytes: int, waves: int, cluster: list["Group"], everyone: Meeting) -> None:
         granules = -(-shared_bytes // GRANULE)
-        self.number, self.cluster, self.meeting, self.cluster_meeting = number, cluster, Meeting(waves), everyone
+        self.number, self.cluster = number, cluster
+        self.meeting = Meeting(waves)
+        self.cluster_meeting = everyone
         self.shared = np.full(granules * GRANULE, 0xFF, np.uint8)
         self.signals: dict[int, SignalState] = {}
         self.filled_by = np.full((2, granules), NEVER_WRITTEN)  # The signal, and its phase, that announces a granule.

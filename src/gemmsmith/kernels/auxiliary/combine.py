@@ -64,7 +64,8 @@ class Combine(KernelDescription):
         ).apply_with(Fragment(Layout(), kernel_type.compute_type, origin, lambda register: results), {})
 
     def _team_result(self, partials: Partials, product: Product, position: Value, is_inside: Value) -> Number:
-        fold, dtype, team = partials.reduction.fold, partials.dtype, ir.thread_id() // RESULTS
+        fold, dtype = partials.reduction.fold, partials.dtype
+        team = ir.thread_id() // RESULTS
         total: list[Var] = [ir.variable(part, uniform=False) for part in identity(fold, dtype)]
         for source in self._sources(product):
             parts = partials.parts_before(places_of(source, other_axis(self.kept)))

@@ -50,7 +50,9 @@ def decode(
     checks_range: bool = False,
 ) -> None:
     """Write the operand to the tensor "packed", whose rows have room for whole runs."""
-    blocks, axis, decoder = decoding_blocks(side), AXIS_OF[side], Decoder.of(problem_type, side)
+    blocks = decoding_blocks(side)
+    axis = AXIS_OF[side]
+    decoder = Decoder.of(problem_type, side)
     batch, place = blocks.place(ir.group_id(), {each: ir.param(each) for each in blocks.axes})
     product = Product(replace(problem_type, batching="strided"), batch)
     rows = list(zip(_codes(product, side, place), _groups(product, side, place, applies_global_scale), strict=True))
@@ -79,7 +81,9 @@ def _codes(product: Product, side: str, place: Place) -> list[list[Code]]:
 
     It loads the whole block of a prepacked order that its run lies in.
     """
-    view, order, axis = product.view(side), product.problem_type.order(side), AXIS_OF[side]
+    view = product.view(side)
+    order = product.problem_type.order(side)
+    axis = AXIS_OF[side]
     bits = view.tensor.dtype.bits
     span = max(RUN, order_block(order, bits))
     size, run_in_block = span * bits // 8, ir.as_value(place.origin["k"]) % span // RUN

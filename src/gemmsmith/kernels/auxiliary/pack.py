@@ -26,7 +26,8 @@ def packing_blocks(g: Tiling, side: str) -> Blocks:
             (Digit(fast, 64, run), Digit(slow, AUXILIARY_THREADS // 64)),
         )
     else:  # A thread turns a small block, so that its loads and its stores both fill whole sectors.
-        run, lines = min(run, max(1, 4 // source.dtype.bytes)), MAX_ACCESS_BYTES // result.dtype.bytes
+        run = min(run, max(1, 4 // source.dtype.bytes))
+        lines = MAX_ACCESS_BYTES // result.dtype.bytes
         thread = (Digit(fast, 8, run), Digit(slow, 8, lines), Digit(fast, AUXILIARY_THREADS // 64, 8 * run))
         layout = Layout(
             (Digit(fast, run), Digit(slow, lines), Digit(fast, max(1, 16 // (run * lines)), 32 * run)), thread

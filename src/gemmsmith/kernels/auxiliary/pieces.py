@@ -48,7 +48,8 @@ class Cut(KernelDescription):
         batch, strip = self.blocks.place(ir.group_id(), {self.axis: rows, "k": 1})
         product = Product(replace(self.g.asked_type, batching="strided"), batch)
         factors = self._factors(product, strip) if self.scheme.is_scaled else {}
-        result, depth = product.view("pieces", self.g.problem_type.tensors[self.side]), ir.param("term_depth")
+        result = product.view("pieces", self.g.problem_type.tensors[self.side])
+        depth = ir.param("term_depth")
         runs = layout.vectors(self.axis + "k", layout.run("k"))
         for start in ir.counted(depth // self.parts, step=layout.extent("k")):
             numbers = self._load(product, strip, start)
@@ -79,7 +80,8 @@ class Cut(KernelDescription):
         return [[part for re, im in pairs for part in (re, -im)], [part for re, im in pairs for part in (im, re)]]
 
     def _store(self, first: Pointer, values: list[Value], factor: Value | None) -> None:
-        pieces, term_bytes = pieces_of(values, factor, self.scheme), ir.widen(ir.param("term_depth")) * 2
+        pieces = pieces_of(values, factor, self.scheme)
+        term_bytes = ir.widen(ir.param("term_depth")) * 2
         for index, term in enumerate(self.scheme.terms):
             value = pieces.finite[term[self.side == "b"]] if any(term) else pieces.leading
             ir.store(replace(first, base=first.base + term_bytes * index), value, 2 * RUN)

@@ -142,7 +142,8 @@ class Reorder(KernelDescription):
 
     def reserve(self, call: Call) -> None:
         for side in self.plan.sides:
-            room, strides = call.reserve(self.plan.copy_bytes(call.asked, side)), call.strides[side]
+            room = call.reserve(self.plan.copy_bytes(call.asked, side))
+            strides = call.strides[side]
             assert isinstance(strides, IndexStrides)
             call.arguments[f"{side}.copy"] = room
             call.place(side, (Ref(room.name, room.offset + strides.start), strides))
@@ -159,13 +160,15 @@ class Reorder(KernelDescription):
         """Return an operand's work-groups, and its arguments."""
         source, extents = call.asked_strides[side], call.asked.index_extents
         assert isinstance(source, IndexStrides)
-        steps, copy = dict(source.by_index), self.plan.copy(self.plan.extents(extents), side)
+        steps = dict(source.by_index)
+        copy = self.plan.copy(self.plan.extents(extents), side)
         start = source.start - sum(axis.origin * axis.stride(steps) for axis, _ in copy.axes)
         lead, *others = (_Axis(axis.size, axis.stride(steps), stride) for axis, stride in copy.axes)
         lead, others = _lengthened(lead._replace(size=extents.size(self.plan.lead)), others)
         others.sort(key=lambda axis: (axis.source == 0, abs(axis.source)))
 
-        rows, columns = 1, ceil_div(lead.size, self.plan.vector_length) * self.plan.vector_length
+        rows = 1
+        columns = ceil_div(lead.size, self.plan.vector_length) * self.plan.vector_length
         columns = columns * lead.copy // MAX_ACCESS_BYTES
         arguments: dict[str, Argument] = {"source": Ref(side, start), "source0": lead.source, "length": lead.size}
         for number, axis in enumerate(others, 1):

@@ -22,7 +22,8 @@ def as_compiled(g: Geometry, signatures: Iterable[Signature]) -> Geometry:
 
 
 def reserve_whole_matrix(call: Call, kernel_type: ProblemType) -> None:
-    dtype, is_ragged = kernel_type.compute_type, kernel_type.d.fastest == kernel_type.ragged_axis
+    dtype = kernel_type.compute_type
+    is_ragged = kernel_type.d.fastest == kernel_type.ragged_axis
     tensor = Tensor(dtype, kernel_type.d.axes, dtype.bytes if is_ragged else 16, dtype.bytes)
     sizes = {**call.problem.sizes, "batch": call.problem.batches_of("d")}
     call.arguments |= tensor_arguments(UNREDUCED, *call.reserve_tensor(tensor, sizes, near=True))

@@ -49,7 +49,8 @@ class _Decoded(Sequence[Bytes]):
     """Each register is decoded where it is first used, so that few are live."""
 
     def __init__(self, g: CooperativeGeometry, side: str, elements: Elements, depths: Mapping[int, int]) -> None:
-        self.g, self.side, self.elements, self.decoder = g, side, elements, Decoder.of(g.kernel_type, side)
+        self.g, self.side, self.elements = g, side, elements
+        self.decoder = Decoder.of(g.kernel_type, side)
         self.points, self.depths = _points(g, side, g.step_layout(side)), depths
         self.units = dict(zip(_points(g, side, g.read_layout(side)), elements[side], strict=True))
         self.register_at = {point: register for register, point in enumerate(self.points)}
@@ -61,7 +62,8 @@ class _Decoded(Sequence[Bytes]):
         return Code.within(self.units[row, byte], bit)
 
     def _pair(self, row: int, low: int, high: int) -> Value:
-        register, zeros = self.register_at[row, low], self.elements.get(f"{self.side}_zeros")
+        register = self.register_at[row, low]
+        zeros = self.elements.get(f"{self.side}_zeros")
         group = Group(self.elements[f"{self.side}_scales"][register], zeros[register] if zeros else None)
         return self.decoder.pair(self._code(row, low), self._code(row, high), group)
 

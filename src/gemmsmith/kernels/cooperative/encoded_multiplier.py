@@ -32,7 +32,8 @@ class EncodedMultiplier:
     def _share(self, registers: Sequence[T], name: str, tile: int, depth: int) -> Sequence[T]:
         """Return the part of a step's registers that one instruction takes."""
         axis = self.g.operands[name].axis
-        repeats, repeat = self.g.repeats(axis), divmod(tile, self.g.repeats("m"))[axis == "m"]
+        repeats = self.g.repeats(axis)
+        repeat = divmod(tile, self.g.repeats("m"))[axis == "m"]
         index, count = repeat + depth * repeats, repeats * len(self.depths)
         return registers[len(registers) * index // count : len(registers) * (index + 1) // count]
 

@@ -57,7 +57,8 @@ class GatheringLoader(Loader):
 
     def pointer(self, offset: Pointer, address: Value, is_open: Value) -> Pointer:
         assert isinstance(offset, _Element)
-        product, indices, depth = offset.product, offset.indices, ir.extract(address, 0) + offset.depth
+        product, indices = offset.product, offset.indices
+        depth = ir.extract(address, 0) + offset.depth
         along_k = indices.offset(self.tensor, "k", depth, wide=self.wide)
         mask = indices.is_inside({"batch": product.index, self.axis: offset.row, "k": depth})
         mask = mask & (depth < product.size("k")) if self.g.has_edge("k") else mask

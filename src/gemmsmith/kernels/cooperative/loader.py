@@ -40,9 +40,12 @@ class Loader:
     def __init__(self, g: CooperativeGeometry, side: str) -> None:
         self.g, self.side, self.plan = g, side, g.operands[side]
         self.axis = self.plan.axis
-        self.tensor, self.layout, self.width = g.kernel_type.tensors[side], g.fetch_layout(side), self._width()
+        self.tensor = g.kernel_type.tensors[side]
+        self.layout = g.fetch_layout(side)
+        self.width = self._width()
         self.vectors = self.layout.vectors(self.tensor.axes, self.width)
-        self.size, self.wide = self.width * self.tensor.dtype.bytes, not g.solution.buffer_load
+        self.size = self.width * self.tensor.dtype.bytes
+        self.wide = not g.solution.buffer_load
         self.is_exact = side not in AXIS_OF or g.operands[side].is_widened  # Its guarded loads leave nothing out.
         self.can_straddle = self.tensor.whole_elements < self.width and not self.is_exact
         self.cache: ir.Cache = g.asked("cache", side) or "constant"
@@ -92,11 +95,14 @@ class Loader:
 
     def _position(self, start: dict[str, int]) -> tuple[Operand, Operand, int]:
         """Return a vector's row, and its depth as a part for this thread and a part for all."""
-        g, origin, extent = self.g, self._origin(self.layout), self.g.stored_extent(self.side, "k")
+        g = self.g
+        origin = self._origin(self.layout)
+        extent = self.g.stored_extent(self.side, "k")
         row, depth = origin[self.axis] + start[self.axis], origin["k"] + start["k"]
         if g.copies_flat(self.side) or (self.plan.is_copied and g.copies_in_lane_order and self._tile.is_swizzled):
             # Each lane's place is given, so it fetches the vector that belongs there. Spare lanes repeat the last line.
-            position, slow = self._tile.swizzled({self.axis: row, "k": depth}), self._tile.axes[0]
+            position = self._tile.swizzled({self.axis: row, "k": depth})
+            slow = self._tile.axes[0]
             if self._tile.spare:
                 position[slow] = ir.minimum(position[slow], self._tile.lines - 1)
             return position[self.axis], position["k"], 0

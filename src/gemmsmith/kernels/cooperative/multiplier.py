@@ -108,10 +108,8 @@ class Multiplier:
 
     def _multiply_paired(self, acc: Accumulator, elements: Mapping[str, Sequence[Bytes]]) -> None:
         g, size = self.g, self.g.kernel_type.acc_type.real.bytes
-        first, conjugates = (
-            "b" if g.solution.swap else "a",
-            {"a": g.kernel_type.conjugate_a, "b": g.kernel_type.conjugate_b},
-        )
+        first = "b" if g.solution.swap else "a"
+        conjugates = {"a": g.kernel_type.conjugate_a, "b": g.kernel_type.conjugate_b}
         other = conjugates["a" if g.solution.swap else "b"]
 
         @cache
@@ -138,7 +136,8 @@ class Multiplier:
         def factor(side: str, registers: range) -> list[Value]:
             """Return one instruction's operand, or the real and imaginary parts of it."""
             if (side, registers) not in factors:
-                dtype, chosen = g.operands[side].shared_type, [elements[side][register] for register in registers]
+                dtype = g.operands[side].shared_type
+                chosen = [elements[side][register] for register in registers]
                 size = dtype.real.bytes
                 factors[side, registers] = [
                     ir.gather([Bytes(value, offset + part * size) for value, offset in chosen], size)

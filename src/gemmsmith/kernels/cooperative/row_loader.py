@@ -33,7 +33,9 @@ class DepthGatheringLoader(Loader):
         return ir.select((limit < self.g.solution.tile(self.axis)) & (limit % self.width).ne(0), 0, depth)
 
     def stream(self, item: WorkItem) -> Stream:
-        view, tile_k, last = item.product.view(self.side), self.g.solution.tile_k, self._last_row(item)
+        view = item.product.view(self.side)
+        tile_k = self.g.solution.tile_k
+        last = self._last_row(item)
         entries: dict[tuple[Operand, int], ir.Var] = {}  # By their depth in a chunk: this thread's part, and the rest.
 
         def vector(start: dict[str, int], skipped: int) -> Pointer:

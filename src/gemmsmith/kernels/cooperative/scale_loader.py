@@ -20,7 +20,9 @@ class ScaleLoader(Loader):
 
     def stream(self, item: WorkItem) -> Stream:
         g, view, scales = self.g, item.product.view(self.side), self.scales
-        index, corner, last = ir.widen if self.wide else ir.as_value, item.corner[self.axis], self._last_row(item)
+        index = ir.widen if self.wide else ir.as_value
+        corner = item.corner[self.axis]
+        last = self._last_row(item)
 
         def offset(start: dict[str, int], skipped: int) -> Pointer:
             row, block, further = self._position(start)

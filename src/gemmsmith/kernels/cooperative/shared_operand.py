@@ -77,7 +77,8 @@ class SharedOperand:
         """`elements` are the registers of the write layout, in the shared type."""
         lines = self.g.write_layout(self.side).offsets(self.pattern.axes[0])
         for members, offset in zip(self.writes.vectors.members, self.write_offsets, strict=True):
-            value, place = ir.gather([elements[i] for i in members], self.tile.dtype.bytes), offset + stage + self.start
+            value = ir.gather([elements[i] for i in members], self.tile.dtype.bytes)
+            place = offset + stage + self.start
             with ir.when(self._takes_part(lines[members[0]])):
                 ir.store_shared(self.buffer, place, value, self.writes.size)
 
@@ -89,7 +90,8 @@ class SharedOperand:
             ir.copy_to_shared(source, self.buffer, place, size, cache=cache)
 
     def write_element(self, position: dict[str, Operand], element: Bytes) -> None:
-        size, offset = self.tile.dtype.bytes, self.tile.offset(self.tile.interleaved(position))
+        size = self.tile.dtype.bytes
+        offset = self.tile.offset(self.tile.interleaved(position))
         ir.store_shared(self.buffer, offset + self.start, ir.gather([element], size), size)
 
     def registers(self) -> list[Var]:

@@ -69,7 +69,8 @@ class ShuffledLoader(Loader):
             return self._address(item, corner, self._stored(depth))
 
         offsets = [[offset(start, skipped) for start in self.vectors.starts] for skipped in self.depths]
-        first, chunk = ir.as_value(item.first_chunk * tile_k), self.plan.stored_depth(tile_k)
+        first = ir.as_value(item.first_chunk * tile_k)
+        chunk = self.plan.stored_depth(tile_k)
         if chunk and chunk % shuffle.depth == 0:
             return Stream(address(first), ir.widen(item.chunk_step) * (chunk * shuffle.rows * size), offsets)
         # Chunks are not evenly spaced, so the stream counts elements of K.
@@ -77,7 +78,9 @@ class ShuffledLoader(Loader):
         return Stream(ir.widen(first), step, offsets, lambda depth: address(ir.extract(depth, 0)))
 
     def load_guarded(self, item: WorkItem, depth: Value, *, exactly: bool = False) -> tuple[list[Value], Vectors]:
-        place, width, unit = self.place(item, depth), self.g.access_width(self.side), self.tensor.dtype.bytes
+        place = self.place(item, depth)
+        width = self.g.access_width(self.side)
+        unit = self.tensor.dtype.bytes
         vectors, loaded = self.g.load_layout(self.side).vectors(self.tensor.axes, width), []
         for start in vectors.starts:
             row, k = (place.corner[axis] + place.origin[axis] + start[axis] for axis in (self.axis, "k"))

@@ -35,7 +35,8 @@ class SharedTiles:
     """The operands that pass through shared memory."""
 
     def __init__(self, g: CooperativeGeometry, loaders: Mapping[str, Loader], ablation: Ablation) -> None:
-        self.g, self.ablation, self.buffer = g, ablation, ir.shared("tiles", g.stages * g.stage_bytes)
+        self.g, self.ablation = g, ablation
+        self.buffer = ir.shared("tiles", g.stages * g.stage_bytes)
         self.loaders = {side: loaders[side] for side in g.shared_sides if not g.operands[side].by_engine}
         self.operands = {side: SharedOperand(g, side, self.buffer) for side in g.shared_sides}
         copied = [side for side in g.shared_sides if g.operands[side].is_copied and "global_reads" not in ablation]
@@ -88,7 +89,8 @@ class Stages:
 
     def __init__(self, tiles: SharedTiles, feed: Feed, registers: Registers) -> None:
         self.g, self.tiles, self.feed, self.registers = tiles.g, tiles, feed, registers
-        self.ahead, self.last_part = self.g.solution.prefetch_global, self.g.solution.shared_parts - 1
+        self.ahead = self.g.solution.prefetch_global
+        self.last_part = self.g.solution.shared_parts - 1
         self.moves = TdmCopies(tiles.moved, feed.item, feed.item.first_chunk)
         self.fetched = 0  # Chunks fetched before the loop.
         self.reading: Operand = 0

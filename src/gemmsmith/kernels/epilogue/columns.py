@@ -61,7 +61,8 @@ class ColumnAccess(TileAccess):
         return self.view.tensor.dtype.bytes_of(self.width)
 
     def pointer(self, vector: int) -> Pointer:
-        view, place, columns, start = self.view, self.place, self.columns, dict(self.vectors.starts[vector])
+        view, place, columns = self.view, self.place, self.columns
+        start = dict(self.vectors.starts[vector])
         part, tensor = start.pop(PART), view.tensor
         first = {axis: ir.as_value(place.corner[axis]) + place.origin[axis] for axis in tensor.axes}
         if is_separable(self.layout, columns):

@@ -56,7 +56,8 @@ class Formulas:
         if op == "neg":
             return tuple(-part for part in args[0])
         if op in ("add", "sub"):
-            longer, shorter = args[0], args[1] if op == "add" else tuple(-part for part in args[1])
+            longer = args[0]
+            shorter = args[1] if op == "add" else tuple(-part for part in args[1])
             longer, shorter = (longer, shorter) if len(longer) >= len(shorter) else (shorter, longer)
             return (*map(self._add, longer, shorter), *longer[len(shorter) :])
         if op == "mul" and len(args[0]) == len(args[1]) == 2:

@@ -32,7 +32,7 @@ def slot_view(g: Tiling, slot: Value) -> View:
 def whole_vectors(limit: dict[str, Operand], tensor: Tensor) -> dict[str, Operand]:
     """A slot has room for the whole tile, so a vector that only starts inside the edge may pass."""
     width = tensor.whole_elements
-    return {**limit, tensor.fastest: ir.as_value(limit[tensor.fastest]) + (width - 1) & -width}
+    return {**limit, tensor.fastest: (ir.as_value(limit[tensor.fastest]) + (width - 1)) & -width}
 
 
 class _InShareOrder(Accumulator):
@@ -41,7 +41,8 @@ class _InShareOrder(Accumulator):
     def __init__(self, g: Tiling, acc: Accumulator) -> None:
         vars(self).update(vars(acc))
         self.acc = acc
-        own, wanted = acc.layout, Layout((*g.share[0].register, *g.share[1])) if g.share else acc.layout
+        own = acc.layout
+        wanted = Layout((*g.share[0].register, *g.share[1])) if g.share else acc.layout
         register_at = {point: index for index, point in enumerate(zip(*map(own.offsets, "mn"), strict=True))}
         self.order = [register_at[point] for point in zip(*map(wanted.offsets, "mn"), strict=True)]
 
@@ -121,7 +122,8 @@ class Output:
         )
 
     def _epilogue(self, item: WorkItem) -> TileEpilogue:
-        g, solution, whole = self.g, self.g.solution, self._tile_epilogue(item.product, item.corner)
+        g, solution = self.g, self.g.solution
+        whole = self._tile_epilogue(item.product, item.corner)
         if not g.has_finishing_kernel:
             return whole
         slot = slot_view(g, item.tile.number if solution.is_atomic else item.slot(item.part))

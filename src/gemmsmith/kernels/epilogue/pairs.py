@@ -31,7 +31,8 @@ def paired(sums: Fragment, pairing: Pairing) -> Fragment:
         origin["n"] = origin["n"] - is_upper * pairing.step
 
     def element(register: int) -> Number:
-        m, n = layout.offsets("m")[register], columns.at(layout.offsets("n")[register], 0, 0)
+        m = layout.offsets("m")[register]
+        n = columns.at(layout.offsets("n")[register], 0, 0)
         (first,), (second,) = sums.element(register_at[m, n]), sums.element(register_at[m + other["m"], n + other["n"]])
         return traded(first, second, pairing.lane_mask) if pairing.lane_mask else (first, second)
 

@@ -137,11 +137,8 @@ class ReductionWriter(Writer):
         self, partials: Partials, product: Product, fragment: Fragment, place: Place, tile: Mapping[str, int]
     ) -> None:
         self.partials, self.product, self.fragment, self.place = partials, product, fragment, place
-        self.fold, self.kept, self.terms = (
-            partials.reduction.fold,
-            partials.reduction.kept,
-            len(partials.reduction.terms),
-        )
+        self.fold, self.kept = partials.reduction.fold, partials.reduction.kept
+        self.terms = len(partials.reduction.terms)
         self.axis = other_axis(self.kept)
         self.lanes = lanes_along(fragment.layout, self.axis, ir.current().target.lanes, tile[self.axis])
         self.missing = Counter(fragment.layout.offsets(self.kept) * self.terms)

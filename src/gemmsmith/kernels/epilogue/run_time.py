@@ -35,7 +35,8 @@ class InputForms:
 
     def __init__(self, product: Product, stated: Mapping[str, TileAccess], type: ir.Type) -> None:
         self.type = type
-        self.product, self.choices = product, product.problem_type.run_time or RunTimeChoices()
+        self.product = product
+        self.choices = product.problem_type.run_time or RunTimeChoices()
         self.forms = {name: list(self.choices.forms(name, access.view.tensor)) for name, access in stated.items()}
         self.accesses = {
             self._key(name, index): self._access(stated[name], form) if len(forms) > 1 else stated[name]

@@ -159,7 +159,8 @@ class TileEpilogue:
 
     def _own(self, fragment: Fragment, register: int, type: ir.Type) -> dict[str, Number]:
         """Return the element's sums, and those of its positions that the program reads."""
-        values, size = [ir.convert(value, type) for value in fragment.element(register)], self.compute_type.parts
+        values = [ir.convert(value, type) for value in fragment.element(register)]
+        size = self.compute_type.parts
         own = {name: tuple(values[index * size : (index + 1) * size]) for index, name in enumerate(self.program.sums)}
         offsets = fragment.offsets(register)
         for name in self.program.positions:
@@ -196,7 +197,7 @@ class TileEpilogue:
     def _batches(self, fragment: Fragment) -> list[list[int]]:
         program = self.program
         matrices = sum(program.columns_of(name).parts for name, each in program.inputs.items() if len(each.axes) == 2)
-        size = max(1, (BATCH_WORDS * 4 // self.compute_type.bytes >> min(matrices, 2)) // len(program.sums))
+        size = max(1, ((BATCH_WORDS * 4 // self.compute_type.bytes) >> min(matrices, 2)) // len(program.sums))
         order = [members[0] for members in fragment.layout.vectors(self._tensor("d").axes, 1).members]
         return [order[start : start + size] for start in range(0, len(order), size)]
 

@@ -31,7 +31,8 @@ class RowSum:
 def sum_rows(form: RowSum) -> None:
     vector, k = ir.group_id() * AUXILIARY_THREADS + ir.thread_id(), ir.param("k")
     exists, token = vector < ir.param("vectors"), vector // ir.param("row_vectors")
-    within, type = vector - token * ir.param("row_vectors"), ir.register_type(form.source)
+    within = vector - token * ir.param("row_vectors")
+    type = ir.register_type(form.source)
     size = form.width * form.source.bytes
     totals = [ir.variable(ir.constant(0, type), uniform=False) for _ in range(form.width)]
     for first in ir.counted(k, step=form.in_flight):
@@ -39,7 +40,8 @@ def sum_rows(form: RowSum) -> None:
         rows = [ir.load(entry("positions", choice, is_asked), 4, cache="constant") for choice, is_asked in choices]
         terms = []
         for (choice, is_asked), row in zip(choices, rows, strict=True):
-            is_taken, weight_size = is_asked & (row >= 0), form.weights.bytes if form.weights else 0
+            is_taken = is_asked & (row >= 0)
+            weight_size = form.weights.bytes if form.weights else 0
             place = ir.widen(row) * ir.widen(ir.param("row_vectors")) + ir.widen(within)
             stored = ir.load(entry("weights", choice, is_taken, weight_size), weight_size) if form.weights else None
             terms.append((ir.load(entry("source", place, is_taken, size), size, cache="streaming"), stored))
@@ -62,7 +64,8 @@ def clear_ungrouped_rows(size: int) -> None:
     last = ir.variable(0)
     for group in ir.counted(ir.param("groups")):  # Products clamp offsets that fall, so the last may not be the end.
         last.set(ir.maximum(last, ir.load_uniform(ir.param("offsets", I64) + ir.widen(group) * 4, I32)))
-    first, length = ir.minimum(last, ir.param("rows")) + ir.group_id(), ir.param("row_vectors")
+    first = ir.minimum(last, ir.param("rows")) + ir.group_id()
+    length = ir.param("row_vectors")
     zeros = ir.constant(0, ir.words(max(1, size // 4)))
     for row in ir.counted(ir.param("rows"), start=first, step=ir.param("workers")):
         for start in ir.counted(length, step=AUXILIARY_THREADS):

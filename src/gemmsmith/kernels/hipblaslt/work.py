@@ -40,7 +40,9 @@ def _by_chiplet(worker: Value, workers: Value) -> Value:
 
 def _staggered_start(tile: Tile, chunks: Value) -> Value:
     """The number of distinct starts halves until they all fit."""
-    shift, mapping, identity = block.STAGGER_SHIFT.read(), block.STAGGER_MAPPING.read(), ir.constant(-1)
+    shift = block.STAGGER_SHIFT.read()
+    mapping = block.STAGGER_MAPPING.read()
+    identity = ir.constant(-1)
     for number, value in enumerate((tile.index["m"], tile.index["n"], tile.product.index, tile.number)):
         identity = ir.select(mapping.eq(number), value, identity)
     room, mask = ir.minimum(chunks >> shift, block.STAGGER.read()), ir.constant(0)
@@ -69,7 +71,8 @@ class LaunchedWork(Work):
         parts, total = block.SPLIT.read(), ir.ceil_div(ir.param("k"), self.solution.tile_k)
         number, part, first, chunks, step = (ir.variable(value) for value in (self.worker, 0, 0, total, 1))
         with ir.when(parts > 1):
-            slices_last, contiguous = block.SLICES_LAST.read().eq(1), block.CONTIGUOUS_SLICES.read().eq(1)
+            slices_last = block.SLICES_LAST.read().eq(1)
+            contiguous = block.CONTIGUOUS_SLICES.read().eq(1)
             slow, fast = Divisor(ir.select(slices_last, self.tile_count, parts)).divmod(self.worker)
             own = ir.select(slices_last, slow, fast)
             each, extra = Divisor(parts).divmod(total)

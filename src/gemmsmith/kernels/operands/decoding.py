@@ -140,7 +140,8 @@ class Decoder:
         bits = self.stored.bits
         # A code may stay higher up in the mantissa, under a smaller power of two, which saves a shift.
         place = bit % 8 if bit % 8 + bits <= self.to.mantissa_bits else 0
-        base, flip = _power_of_two(self.to.mantissa_bits - place, self.to), self._sign_bit << place
+        base = _power_of_two(self.to.mantissa_bits - place, self.to)
+        flip = self._sign_bit << place
         biased = masked_xor(word >> (bit - place), ((2**bits - 1) << place) * BOTH_HALVES, (base | flip) * BOTH_HALVES)
         offset = (_SIGN | base | flip) * BOTH_HALVES
         return pair_add(biased, offset if zero is None else (_twice(zero, 1) << place) | offset, self.to)
@@ -160,8 +161,8 @@ class Decoder:
         low = self.to.mantissa_bits - 1  # Where the code's mantissa bit belongs.
         magnitudes, signs = (0x7 << low) * BOTH_HALVES, _SIGN * BOTH_HALVES
         if self.to is BF16:  # One integer product makes both shifts.
-            codes = (word >> (bit & 8)) & ((0xF << bit % 8) * BOTH_HALVES)
-            tiny = (codes * (((1 << low) + (1 << 12)) >> bit % 8)) & (magnitudes | signs)
+            codes = (word >> (bit & 8)) & ((0xF << (bit % 8)) * BOTH_HALVES)
+            tiny = (codes * (((1 << low) + (1 << 12)) >> (bit % 8))) & (magnitudes | signs)
         else:
             tiny = masked_or(_shifted_left(word, low - bit), magnitudes, (word << (12 - bit)) & signs)
         if self.is_lowered:
@@ -201,16 +202,16 @@ class Decoder:
         if self.stored.kind == "float":
             return ir.unpack(code.value, code.bit // self.stored.bits, self.stored)
         offset = _F32_WHOLE_NUMBERS | self._sign_bit
-        biased = masked_xor(code.word >> code.bit % 32, 2**self.stored.bits - 1, offset)
+        biased = masked_xor(code.word >> (code.bit % 32), 2**self.stored.bits - 1, offset)
         taken = ir.constant(offset)
         if zero is not None:
-            taken = masked_or(Code.within(zero).word >> 8 * (zero.offset % 4), 0xFF, offset)
+            taken = masked_or(Code.within(zero).word >> (8 * (zero.offset % 4)), 0xFF, offset)
         return ir.extract(biased, 0, F32) - ir.extract(taken, 0, F32)
 
 
 def _neighbours(scale: Bytes) -> Value:
     """Return the two bytes of the half word that holds this scale, one in each half of a word."""
-    first = scale.offset % 4 & 2
+    first = (scale.offset % 4) & 2
     return ir.permute(Code.within(scale).word, ir.constant(0), (first, 4, first + 1, 4))
 
 

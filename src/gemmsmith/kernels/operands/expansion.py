@@ -22,7 +22,7 @@ def expanded(g: CooperativeGeometry, values: Sequence[Bytes], metadata: Sequence
     wanted, groups = points(g.step_layout(side)), {}
     for row, group in dict.fromkeys((row, depth // GROUP) for row, depth in wanted):
         value, offset = described[row, group // 2]
-        bits = ir.extract(value, offset // 4) >> offset % 4 * 8 + group % 2 * 4
+        bits = ir.extract(value, offset // 4) >> (offset % 4 * 8 + group % 2 * 4)
         pair = kept[row, 2 * group], kept[row, 2 * group + 1]
         groups[row, group] = _shifted(pair, bits, size) if size < 4 else _selected(pair, bits, size)
     return [groups[row, depth // GROUP][depth % GROUP] for row, depth in wanted]
@@ -30,7 +30,7 @@ def expanded(g: CooperativeGeometry, values: Sequence[Bytes], metadata: Sequence
 
 def _shifted(pair: Sequence[Bytes], positions: Value, size: int) -> list[Bytes]:
     """Four narrow elements fill one or two words, so a value reaches its place by a shift."""
-    first, second = (ir.extract(value, at // 4) >> at % 4 * 8 & (1 << 8 * size) - 1 for value, at in pair)
+    first, second = (ir.extract(value, at // 4) >> (at % 4 * 8) & ((1 << (8 * size)) - 1) for value, at in pair)
     if size == 1:
         word = first << (positions << 3 & 24) | second << (positions << 1 & 24)
         return [Bytes(word, place) for place in range(GROUP)]

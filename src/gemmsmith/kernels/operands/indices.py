@@ -98,7 +98,8 @@ class Indices:
 
 def index_arguments(problem: Problem, strides: Mapping[str, Strides]) -> dict[str, int]:
     """Return the host's half: what `Indices` reads, beyond the arguments of an ordinary product."""
-    contraction, extents, arguments = problem.type.contraction, problem.index_extents, dict[str, int]()
+    contraction, extents = problem.type.contraction, problem.index_extents
+    arguments = dict[str, int]()
     assert contraction
     for name, tensor in problem.type.tensors.items():
         placed = checked_strides(problem, name, strides[name])

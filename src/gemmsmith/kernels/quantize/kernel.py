@@ -192,17 +192,16 @@ class _Tile:
 
     def _store(self, output: Tensor, place: Place, values: Sequence[Value], scales: Sequence[BlockScale]) -> None:
         dtype, along = self.quantization.dtype, output.fastest
-        density, runs = Fraction(dtype.bits, 8), self.layout.vectors(output.axes, self.layout.run(along))
+        density = Fraction(dtype.bits, 8)
+        runs = self.layout.vectors(output.axes, self.layout.run(along))
 
         def in_bytes(position: dict[str, Operand]) -> dict[str, Operand]:
             return {**position, along: position[along] // density.denominator * density.numerator}
 
         run_bytes = dtype.bytes_of(runs.width)
         width = math.gcd(run_bytes, output.aligned_elements, output.whole_elements)
-        view, whole = (
-            self._view(f"data_{along}", output),
-            Place(*map(in_bytes, (place.corner, place.origin, place.limit))),
-        )
+        view = self._view(f"data_{along}", output)
+        whole = Place(*map(in_bytes, (place.corner, place.origin, place.limit)))
         for start, members in zip(runs.starts, runs.members, strict=True):
             scale = scales[members[0]]
             stored = encoded([scale.divided(values[each]) for each in members], dtype, scale.is_finite)

@@ -44,7 +44,9 @@ def thread_reaches(layout: Layout, block: Mapping[str, int], values: Sequence[Va
 
 def block_peaks(layout: Layout, block: Mapping[str, int], own: Mapping[Corner, Value]) -> dict[Corner, Value]:
     """Return the blocks' peaks, from each thread's `own` peaks. Every thread of the work-group must call this."""
-    lanes, bits, peaks = ir.current().target.lanes, sharing_bits(layout, block), dict(own)
+    lanes = ir.current().target.lanes
+    bits = sharing_bits(layout, block)
+    peaks = dict(own)
     for bit in (bit for bit in bits if bit < lanes):
         peaks = {corner: ir.maximum(peak, ir.exchange_lanes(peak, bit)) for corner, peak in peaks.items()}
     partners = [0]

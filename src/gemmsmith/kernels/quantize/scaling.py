@@ -50,7 +50,8 @@ def group_scale(high: Value, low: Value | None, dtype: DType, scale_type: DType,
     below. nvfp4's values are first divided by `outer`.
     """
     peak = high if low is None else ir.maximum(high, low)
-    is_finite, reduced = peak < math.inf, (lambda value: value) if outer is None else _divider(outer)
+    is_finite = peak < math.inf
+    reduced = (lambda value: value) if outer is None else _divider(outer)
     steps = _over_constant(high := reduced(high), dtype.largest)
     if low is not None:
         steps = steps + _over_constant(low, dtype.largest)

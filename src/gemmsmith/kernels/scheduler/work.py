@@ -75,7 +75,10 @@ class Tiles:
             product, local, exists = self._walk_to(number)
             bands = Bands.over(*self._counts(product))
         else:
-            batch, local, bands, exists = ir.constant(0), number, Bands.from_host(), number < ir.param("tiles")
+            batch = ir.constant(0)
+            local = number
+            bands = Bands.from_host()
+            exists = number < ir.param("tiles")
             if self.kernel_type.batching != "single":
                 batch, local = Divisor.named("batch_tiles").divmod(number)
                 batch = ir.minimum(batch, ir.param("batch") - 1)
@@ -175,7 +178,9 @@ class Work:
     def _stream_k_work_item(self, round: Value) -> WorkItem:
         """Workers take consecutive runs of the split tiles' chunks: `share` each, and the first `longer` one more."""
         per_tile, share, longer, split_tiles = map(ir.param, ("chunks", "share", "longer", "split_tiles"))
-        worker, workers, whole_tiles = self.worker, ir.param("workers"), ir.param("tiles") - split_tiles
+        worker = self.worker
+        workers = ir.param("workers")
+        whole_tiles = ir.param("tiles") - split_tiles
 
         def start_of(which: Value) -> Value:
             return ir.minimum(which * share + ir.minimum(which, longer), split_tiles * per_tile)
@@ -202,7 +207,8 @@ class Work:
         tile = self.tiles.locate(
             ir.select(is_split, split_base + split_tile, whole_base + worker + whole_round * workers)
         )
-        tile_start, total = split_tile * per_tile, ir.ceil_div(ir.param("k"), self.solution.tile_k)
+        tile_start = split_tile * per_tile
+        total = ir.ceil_div(ir.param("k"), self.solution.tile_k)
         first = ir.select(is_split, ir.maximum(start - tile_start, 0), 0)
         first_owner = owner_of(tile_start)
         return WorkItem(

@@ -30,7 +30,8 @@ class TensorMaps:
 
     def __init__(self) -> None:
         self.known = Memo[int, bytes](REMEMBERED_MAPS)  # By a description's label plus the address.
-        self._labels, self._unused_labels = Memo[MapNumbers, int](REMEMBERED_MAPS), itertools.count(0, 2**64)
+        self._labels = Memo[MapNumbers, int](REMEMBERED_MAPS)
+        self._unused_labels = itertools.count(0, 2**64)
         self._room = ctypes.create_string_buffer(2 * MAP_BYTES)
         self._result = (ctypes.c_char * MAP_BYTES).from_buffer(self._room, -ctypes.addressof(self._room) % MAP_BYTES)
         self._sizes = (ctypes.c_uint64 * (3 * _MAX_RANK))()
@@ -48,7 +49,9 @@ class TensorMaps:
         """The caller holds the device's lock."""
         element_bytes, swizzle_bytes, extents, strides, box, offset = numbers
         _WRITERS[rank := len(extents)](self._sizes, 0, *extents, *strides, *box)
-        element, swizzle, address = _ELEMENT_CODES[element_bytes], _SWIZZLE_CODES[swizzle_bytes], base + offset
+        element = _ELEMENT_CODES[element_bytes]
+        swizzle = _SWIZZLE_CODES[swizzle_bytes]
+        address = base + offset
         if status := self._encode(
             self._result, element, rank, ctypes.c_void_p(address), *self._arrays, 0, swizzle, _PROMOTE_256_BYTES, 0
         ):

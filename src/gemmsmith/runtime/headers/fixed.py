@@ -46,7 +46,8 @@ class _Header:
         kernels = {role: source.compile() for role, source in prepared.kernels.items()}
         if self.launches.counter_bytes:
             kernels[CLEAR_COUNTERS] = clearing_kernel(self.target)
-        self.modules, self.defaults = Modules(name, self.target), scalar_arguments(self.problem_type, scalars)
+        self.modules = Modules(name, self.target)
+        self.defaults = scalar_arguments(self.problem_type, scalars)
         for kernel in kernels.values():
             self.modules.index(kernel)
         self.steps = Steps(self.modules, self.problem_type, kernels, scratch_offset(self.launches))

@@ -126,7 +126,8 @@ class ServingHeader:
         return names
 
     def text(self) -> str:
-        constants, numbers = self.constants(), {program: index for index, program in enumerate(self._functions)}
+        constants = self.constants()
+        numbers = {program: index for index, program in enumerate(self._functions)}
         rows = [
             f"{{{constants[product]}, {numbers[entry.problem.type, entry.solution]}, "
             f"{listed((least, most, sizes.n, sizes.k, sizes.batch))}}},"

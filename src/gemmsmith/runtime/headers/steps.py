@@ -61,7 +61,8 @@ class Modules:
     """The kernels that a header holds, each once. C knows them by their index."""
 
     def __init__(self, name: str, target: Target) -> None:
-        self.name, self.dialect = name, templates.HIP if target.vendor == "amd" else templates.CUDA
+        self.name = name
+        self.dialect = templates.HIP if target.vendor == "amd" else templates.CUDA
         self.kernels: list[CompiledKernel] = []
         self._indices: dict[bytes, int] = {}
 

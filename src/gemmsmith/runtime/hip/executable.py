@@ -56,7 +56,8 @@ class _Step:
 class HipBinder:
     def __init__(self, device: "HipDevice", kernels: Mapping[str, KernelSource], launches: Launches) -> None:
         loaded = {role: device.function(source) for role, source in kernels.items()}
-        self._device, self._functions = device, [loaded[launch.role][0] for launch in launches.steps]
+        self._device = device
+        self._functions = [loaded[launch.role][0] for launch in launches.steps]
         self.layouts = [ArgumentLayout(loaded[each.role][1].signature, each, _EXTRA.size) for each in launches.steps]
 
     def bind(self, numbers: Numbers) -> Executable:

@@ -29,7 +29,9 @@ class HipStream:
         self._hip.call("hipMemcpy", array.ctypes.data, address, array.nbytes, CONSTANTS["hipMemcpyDeviceToHost"])
 
     def timer(self, queue: Callable[[], None]) -> Callable[[], float]:
-        hip, stream, (start, end), graph = self._hip, self.handle, self._events, ctypes.c_void_p()
+        hip, stream = self._hip, self.handle
+        start, end = self._events
+        graph = ctypes.c_void_p()
         hip.call("hipStreamBeginCapture", stream, CONSTANTS["hipStreamCaptureModeThreadLocal"])
         try:
             queue()

@@ -97,7 +97,8 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(problem: Problem, chip: Chip) -> "Sizes":
         """The groups of a ragged product count as batches of the mean size."""
-        sizes, batch = {axis: float(problem.sizes[axis]) for axis in "mnk"}, max(problem.batch, 1)
+        sizes = {axis: float(problem.sizes[axis]) for axis in "mnk"}
+        batch = max(problem.batch, 1)
         if axis := problem.type.ragged_axis:
             sizes[axis] /= batch
         m, n, k = (max(size, 1) for size in sizes.values())
@@ -113,7 +114,9 @@ def demands(g: CooperativeGeometry, resident: int) -> Demands:
     """Return what a work-group asks for, when `resident` of them fit on a compute unit."""
     solution, instruction, target, result = g.solution, g.instruction, g.target, g.kernel_type.d
     assert isinstance(target, AmdTarget)
-    area, waves, banks = solution.tile_m * solution.tile_n, g.threads // target.lanes, target.shared_bytes_per_cycle
+    area = solution.tile_m * solution.tile_n
+    waves = g.threads // target.lanes
+    banks = target.shared_bytes_per_cycle
     is_alone, simds = instruction.d.threads == 1, min(SIMDS_PER_UNIT, waves)
     each = instruction.m * instruction.n * instruction.k * instruction.blocks * (target.lanes if is_alone else 1)
     multiplies = area * solution.tile_k * g.kernel_type.acc_type.parts**2 / each
@@ -190,7 +193,9 @@ def _overlapped(*times: Any) -> Any:
 
 
 def microseconds(d: Demands, s: Sizes, chip: Chip, r: Rates) -> Any:
-    tiles_m, tiles_n, units = np.ceil(s.m / d.tile_m), np.ceil(s.n / d.tile_n), chip.compute_units
+    tiles_m = np.ceil(s.m / d.tile_m)
+    tiles_n = np.ceil(s.n / d.tile_n)
+    units = chip.compute_units
     tiles = tiles_m * tiles_n * s.batch
     items, chunks = tiles * d.split_k, np.ceil(np.ceil(s.k / d.tile_k) / d.split_k)
     even = items / units

@@ -79,7 +79,8 @@ _FORMS = {
 def cooperative_candidates(
     problem_type: ProblemType, target: Target, fixed: Mapping[str, Any], broad: bool
 ) -> Candidates:
-    choices, sides = _Choices(problem_type, target, fixed), _BROAD_SIDES if broad else _SIDES
+    choices = _Choices(problem_type, target, fixed)
+    sides = _BROAD_SIDES if broad else _SIDES
     shapes, forms = choices.shapes(), list(choices.listed_forms(broad))
     least_known = min((form["tile_m"] * form["tile_n"] for form in forms), default=math.inf)
     tiles = [*product(either(fixed, "tile_m", sides), either(fixed, "tile_n", sides))]
@@ -211,7 +212,8 @@ class _Choices:
         return {**sides, "prefetch_global": ahead, "stages": ahead + 1}
 
     def listed_forms(self, broad: bool) -> Iterator[Fields]:
-        forms, shapes = _FORMS.get(self.problem_type.factor_types[0], ()) if self.can_copy else (), self.shapes()
+        forms = _FORMS.get(self.problem_type.factor_types[0], ()) if self.can_copy else ()
+        shapes = self.shapes()
         forms = () if self.problem_type.is_encoded else forms
         for (m, n, k), (workers_m, workers_n), occupancy, stages, depth, is_default in forms:
             if (shape := (16, 8, depth, 1) if depth else None) not in shapes or not (is_default or broad):
@@ -326,7 +328,8 @@ class _Choices:
         deepest = MAX_LOADS * self._threads(area, shape) / (m / self._width("a") + n / self._width("b"))
         depths = [min(depth, 1 << max(3, int(math.log2(deepest)))) for depth in depths]
         if self._scales_sums(shape):  # A chunk that is shorter than a block would scale its sums more often.
-            block, is_last_resort = min(self._block, line), area <= 1024 or bool(fixed.keys() & {"tile_m", "tile_n"})
+            block = min(self._block, line)
+            is_last_resort = area <= 1024 or bool(fixed.keys() & {"tile_m", "tile_n"})
             deep = [max(depth, block) for depth in depths]
             depths = [*deep, max(block // 2, min(block, 64)), *(depths if is_last_resort else ())]
         if (

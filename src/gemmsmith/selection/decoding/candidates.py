@@ -87,7 +87,8 @@ def _in_registers(fields: Fields, weights: str, fixed: Mapping[str, Any]) -> Fam
         if rows < WORKER_ROWS and not (fixed.keys() - {"split_k", "stream_k", f"pack_{weights}"}):
             return
         # Workers divide K rather than the weights, so that each read of the activations serves more of those.
-        waves, workers = fields[f"workers_{along}"] * fields.get("local_split", 1), max(1, rows // WORKER_ROWS)
+        waves = fields[f"workers_{along}"] * fields.get("local_split", 1)
+        workers = max(1, rows // WORKER_ROWS)
         teams = {f"workers_{along}": workers, "local_split": max(1, waves // workers)}
         may_divide = fixed.keys().isdisjoint(teams)
         # A lane reads a whole vector of codes for each scale.

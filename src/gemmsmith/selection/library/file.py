@@ -74,7 +74,8 @@ def _listed(record: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _read_group(group: dict[str, Any]) -> Iterator[Entry]:
-    problem_type, solutions = from_record(ProblemType, group.get("type")), dict[str, Solution]()
+    problem_type = from_record(ProblemType, group.get("type"))
+    solutions = dict[str, Solution]()
     place = {key: read_value(str, group.get(key), key) for key in ("target", "device")}
     for record in _listed(group, "entries"):
         if strange := record.keys() - _FIELDS:

@@ -38,7 +38,7 @@ def _step_refusals(g: CooperativeGeometry) -> Refusals:
             )
     for name in ("local_read_width", "k_interleave"):
         if (width := getattr(solution, name)) and not is_power_of_two(width):
-            yield Refusal(f"{name}={width} must be a power of two, such as {1 << width.bit_length() - 1}", [name])
+            yield Refusal(f"{name}={width} must be a power of two, such as {1 << (width.bit_length() - 1)}", [name])
     if solution.local_read_width and not {"a", "b"} & set(g.shared_sides):
         yield Refusal(
             "local_read_width has no effect when both operands skip shared memory; drop it", ["local_read_width"]
@@ -55,7 +55,9 @@ def _step_refusals(g: CooperativeGeometry) -> Refusals:
 
 
 def _transposing_refusals(g: CooperativeGeometry, side: str) -> Refusals:
-    plan, name, read = g.operands[side], f"transposing_reads_{side}", g.transposing_read(side)
+    plan = g.operands[side]
+    name = f"transposing_reads_{side}"
+    read = g.transposing_read(side)
     if not read:
         memory, dtype = ("global", plan.tensor.dtype) if plan.skips_shared else ("shared", plan.shared_type)
         yield Refusal(f"{g.target.name} cannot transpose {dtype} as it reads {memory} memory; drop {name}", [name])

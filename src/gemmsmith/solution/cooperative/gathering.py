@@ -22,7 +22,8 @@ def _spacing(problem_type: ProblemType, side: str) -> int:
 
 def widest_gather(problem_type: ProblemType, side: str, stage_k: int) -> int:
     """A vector stays within one run of indices, and within one stage."""
-    whole, spacing = problem_type.tensors[side].whole_elements, _spacing(problem_type, side)
+    whole = problem_type.tensors[side].whole_elements
+    spacing = _spacing(problem_type, side)
     return whole if spacing == 1 else 1 if stage_k % spacing else math.gcd(whole, stage_k // spacing)
 
 

@@ -79,7 +79,7 @@ class CooperativeGeometry(Steps):
         )  # Bytes that hold whole elements.
         lines, length = (self.stored_extent(side, axis) for axis in tensor.axes)
         each = ceil_div(lines * length // group, self.threads)
-        width = group * math.gcd(widest, length // group, 1 << each.bit_length() - 1)
+        width = group * math.gcd(widest, length // group, 1 << (each.bit_length() - 1))
         if not self.operands[side].is_copied:
             return width
         widths = [size // tensor.dtype.bytes for size in self.target.direct_to_shared_bytes]
@@ -97,10 +97,8 @@ class CooperativeGeometry(Steps):
 
     @remembered
     def load_pattern(self, side: str) -> LoadPattern:
-        axes, writes_blocks = (
-            self.kernel_type.tensors[side].axes,
-            self.transposes(side) and not self.operands[side].is_copied,
-        )
+        axes = self.kernel_type.tensors[side].axes
+        writes_blocks = self.transposes(side) and not self.operands[side].is_copied
         return LoadPattern(
             axes=axes,
             lines=self.stored_extent(side, axes[0]),
@@ -249,7 +247,8 @@ class CooperativeGeometry(Steps):
 
     def _passes(self, side: str, tile: SharedTile) -> float:
         """Return the cycles of the shared-memory pipe that one wave's accesses to a stage of this tile take."""
-        plan, reading = self.operands[side], self.reads(side, tile).passes(self.target, is_read=True) * self.steps
+        plan = self.operands[side]
+        reading = self.reads(side, tile).passes(self.target, is_read=True) * self.steps
         if plan.by_engine:
             return reading
         writes = self.copies(side, tile) if plan.is_copied else self.writes(side, tile)
@@ -307,7 +306,9 @@ class CooperativeGeometry(Steps):
         total += (2 * self.instruction.d.registers + 8) * self.promotes + 16 * self.expands
         for side, plan in self.operands.items():
             axis = plan.axis
-            layout, width, tensor = self.load_layout(side), self.access_width(side), self.kernel_type.tensors[side]
+            layout = self.load_layout(side)
+            width = self.access_width(side)
+            tensor = self.kernel_type.tensors[side]
             if plan.skips_shared and (read := self.transposing_read(side)):
                 layout, width = self.fetch_layout(side), read.width
             loads = (

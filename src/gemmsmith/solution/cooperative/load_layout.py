@@ -65,10 +65,8 @@ class LoadPattern:
         spare = Digit("", self.lanes // across // in_wave)
         threads = [Digit(slow, ceil_div(self.threads, across), block)]
         if self.wave_separate == 1:
-            step, threads = (
-                in_wave * block,
-                [Digit(slow, in_wave, block), spare, Digit(slow, waves, self.lines // waves)],
-            )
+            step = in_wave * block
+            threads = [Digit(slow, in_wave, block), spare, Digit(slow, waves, self.lines // waves)]
         elif self.wave_separate == 2:
             threads = [Digit(slow, in_wave, waves * block), spare, Digit(slow, waves, block)]
         return Layout(

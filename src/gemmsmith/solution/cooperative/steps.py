@@ -70,7 +70,8 @@ class Steps(Tiling):
 
         If either operand's scales are shuffled, the threads put the other's in that order too.
         """
-        solution, instruction, blocks = self.solution, self.instruction, [plan.blocks for plan in self.scales.values()]
+        solution, instruction = self.solution, self.instruction
+        blocks = [plan.blocks for plan in self.scales.values()]
         if not any(each.shuffled for each in blocks):
             return False
         takes_bytes = instruction.is_scaled and instruction.m == 16 and instruction.scale_or_index_bytes == (1, 1)
@@ -100,7 +101,8 @@ class Steps(Tiling):
 
     def taken(self, name: str) -> Layout:
         """Return what one team takes of a tensor for one instruction's depth, with K in logical elements."""
-        instruction, axis, side = self.instruction, self.operands[name].axis, self.problem_type.operand_of(name)
+        instruction, axis = self.instruction, self.operands[name].axis
+        side = self.problem_type.operand_of(name)
         if name == "metadata" and instruction.indices:
             return _with_gaps(self._placed(instruction.indices, axis))
         if name in self.scales and self.decodes:  # A scale for each element.
@@ -161,7 +163,8 @@ class Steps(Tiling):
 
         By default it gives whole reads of a tile-contiguous operand, or stores of D.
         """
-        side, packed = _SIDE_OF[axis], self.span(axis) if self.instruction.d.threads == 1 else 1
+        side = _SIDE_OF[axis]
+        packed = self.span(axis) if self.instruction.d.threads == 1 else 1
         if asked := int(self.solution.of("vector_width", axis)):
             return ceil_div(asked, packed)
         if self._could_load_matrices(side) or self.asked("transposing_reads", side) or self.picks_scales_from_words:
@@ -199,7 +202,7 @@ class Steps(Tiling):
     def _instructions_per_promotion(self) -> int:
         """Each step ends by scaling its sums, so it is as deep as a block and the registers allow."""
         depth = math.gcd(self.stage_k // self.solution.local_split, self.shortest_block)
-        return math.gcd(max(1, depth // self.instruction.k), 1 << max(1, 64 // self._step_words()).bit_length() - 1)
+        return math.gcd(max(1, depth // self.instruction.k), 1 << (max(1, 64 // self._step_words()).bit_length() - 1))
 
     def _instructions_per_read(self) -> int:
         solution, run = self.solution, self.k_run
@@ -210,14 +213,12 @@ class Steps(Tiling):
             return max(1, max(asked, solution.k_interleave) // run)
         if any(map(self._could_load_matrices, "ab")) or not any(map(self.is_k_major, "ab")):
             return 1
-        widest, depth = (
-            MAX_ACCESS_BYTES // (run * (2 if self.decodes else self.operands["a"].shared_type.bytes)),
-            self.stage_k // solution.local_split,
-        )
+        widest = MAX_ACCESS_BYTES // (run * (2 if self.decodes else self.operands["a"].shared_type.bytes))
+        depth = self.stage_k // solution.local_split
         depth = math.gcd(depth, self.shortest_block) if self.promotes else depth
         affordable = max(1, 48 // self._step_words())  # Two steps are in registers at once.
         count = depth // self.instruction.k
-        return math.gcd(max(1, widest), count, max(1, count // 2), 1 << affordable.bit_length() - 1)
+        return math.gcd(max(1, widest), count, max(1, count // 2), 1 << (affordable.bit_length() - 1))
 
     @property
     def step_k(self) -> int:

@@ -50,7 +50,8 @@ class EpilogueGeometry:
 
     def paired_vector(self, name: str) -> int:
         """Return the longest vector along N of a gathered tensor that crosses no edge, nor into other columns."""
-        tensor, rows = self.kernel_type.tensors[name], max(self.problem_type.epilogue.pairs, 0)
+        tensor = self.kernel_type.tensors[name]
+        rows = max(self.problem_type.epilogue.pairs, 0)
         return math.gcd(tensor.whole_elements, self.pair_step, rows) if name == "b" else 1
 
     @cached_property

@@ -25,7 +25,8 @@ SPACER_FLOATS = 1024
 
 
 def _replay(side: Side, sets: Sequence[Tensors], calls: int, stream: Any) -> Timer:
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    graph = torch.cuda.CUDAGraph()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         side(sets[0])

@@ -32,7 +32,9 @@ def swiglu(acc: Any, *, xp: Any = np) -> Any:
 
 
 def rope(acc: Any, *, cos: Any, sin: Any, xp: Any = np) -> Any:
-    heads, cos, sin = acc.reshape(len(acc), -1, 2, HEAD // 2), cos[:, None], sin[:, None]
+    heads = acc.reshape(len(acc), -1, 2, HEAD // 2)
+    cos = cos[:, None]
+    sin = sin[:, None]
     first, second = heads[:, :, 0], heads[:, :, 1]
     return (xp.stack([first * cos - second * sin, second * cos + first * sin], 2).reshape(acc.shape),)
 
@@ -147,13 +149,17 @@ def vendor_timers(
 
 def measure_layer(row: LayerRow, library: Library, solutions: Mapping[str, Any]) -> Measurement:
     torch.manual_seed(0)
-    sets, stream, peer = [layer_tensors(row) for _ in range(SETS)], torch.cuda.Stream(), library.peer(row)
+    sets = [layer_tensors(row) for _ in range(SETS)]
+    stream = torch.cuda.Stream()
+    peer = library.peer(row)
     sides = {name: library.call(row, solution) for name, solution in solutions.items()}
     results: dict[str, Any] = {}
     timers = vendor_timers(peer, sets, stream, LIBRARIES[: 1 if row.suite == "epilogue" else None])
     for name, side in sides.items():
         timers[name] = timer_for(keeping(side, results, name), sets, stream)
-    medians, exact, correct = interleaved_medians(timers, ROUNDS), _exact(row, sets[-1]), True
+    medians = interleaved_medians(timers, ROUNDS)
+    exact = _exact(row, sets[-1])
+    correct = True
     for name in sides:  # The very graph that was timed must fill its poisoned results.
         for result in results[name]:
             (result.data if row.work in ERRORS else result).fill_(math.nan)

@@ -18,7 +18,9 @@ _TYPES = {"f32": (torch.float32, torch.float64), "c64": (torch.complex64, torch.
 def measure_pieces(row: LayerRow, library: Library) -> Measurement:
     """A row is correct if its error is no larger than the peer's, or than what its pieces drop."""
     torch.manual_seed(0)
-    (dtype, wide), stream, results = _TYPES[row.dtype], torch.cuda.Stream(), dict[str, Any]()
+    dtype, wide = _TYPES[row.dtype]
+    stream = torch.cuda.Stream()
+    results = dict[str, Any]()
     shapes = {"x": (row.m, row.k), "w": (row.n, row.k)}
     sets = [
         {name: torch.randn(shape, device="cuda", dtype=dtype) for name, shape in shapes.items()} for _ in range(SETS)

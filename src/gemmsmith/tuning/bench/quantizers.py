@@ -47,7 +47,9 @@ def measure_fp8_layer(row: LayerRow, library: Library) -> Measurement:
         return library.matmul(library.quantize(t["x"], row.work), t["rounded"].T)
 
     torch.manual_seed(0)
-    sets, stream, results = [layer_tensors(row) for _ in range(SETS)], torch.cuda.Stream(), dict[str, Any]()
+    sets = [layer_tensors(row) for _ in range(SETS)]
+    stream = torch.cuda.Stream()
+    results = dict[str, Any]()
     for t in sets:
         t["rounded"] = library.quantize(t["w"], row.work.replace("1x128", "128x128"))
     timers = vendor_timers(lambda t: t["x"] @ t["w"].T, sets, stream)

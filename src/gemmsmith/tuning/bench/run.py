@@ -72,7 +72,8 @@ def _tensors(row: Row) -> Tensors:
 
 
 def is_correct(row: Row, t: Tensors) -> bool:
-    problem_type, wide = row.problem.type, torch.complex128 if t["a"].is_complex() else torch.float64
+    problem_type = row.problem.type
+    wide = torch.complex128 if t["a"].is_complex() else torch.float64
     ends = t["offsets"].tolist() if row.groups else [row.m]
     strip = max(1, CHECKED_ELEMENTS // (row.n * row.batch))
     for group, (first, last) in enumerate(zip([0, *ends], ends, strict=False)):

@@ -143,7 +143,8 @@ def _run_list(
         call.arrays.update({name: calls[0].arrays[name] for name in problem_type.epilogue.across_batches})
     expected = merged_across_batches([part for call in calls for part in call.expected()], problem_type)
     arrays = {f"{name} {at}": array for at, call in enumerate(calls) for name, array in call.arrays.items()}
-    fields, written = record_fields(problem_type), [key for key in arrays if key.split()[0] in problem_type.outputs]
+    fields = record_fields(problem_type)
+    written = [key for key in arrays if key.split()[0] in problem_type.outputs]
     table = np.zeros((len(calls), len(fields)), np.int64)
     with device.holding({**arrays, "records": table.copy()}, written) as held:
         places = [{name: held[f"{name} {at}"] for name in problem_type.tensors} for at in range(len(calls))]

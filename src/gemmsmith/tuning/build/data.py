@@ -61,7 +61,8 @@ def _laid_out(dense: Array, problem_type: ProblemType, name: str, size: Size, fi
 
     A leading dimension in `fixed` is kept even if it is too small. The matrix is then broadcast, or transposed.
     """
-    tensor, (step, leading, batch) = problem_type.tensors[name], size.element_strides(problem_type, name)
+    tensor = problem_type.tensors[name]
+    step, leading, batch = size.element_strides(problem_type, name)
     if (required := fixed.get(f"{name}.1", leading)) < leading:
         leading = required
         if tensor.strided and f"{name}.0" not in fixed:

@@ -39,7 +39,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 class Manifest:
     def __init__(self, folder: Path, stamp: Callable[[Target], str]) -> None:
         """`stamp` names the generator and the assembler."""
-        self.path, self._stamp, self._kernels = folder / MANIFEST, stamp, read_manifest(folder)
+        self.path = folder / MANIFEST
+        self._stamp = stamp
+        self._kernels = read_manifest(folder)
 
     def _current(self, name: str, job: Job) -> dict[str, Any]:
         facts: dict[str, Any] = self._kernels.get(name, {})

@@ -111,7 +111,8 @@ def _search_outcomes(
 ) -> Outcomes:
     sizes = spread(search.sizes, len(search.sizes))
     for number in scattered(search.space.count * len(problem_types), seed=label.rpartition(" ")[2]):
-        index, problem_type = number // len(problem_types), problem_types[number % len(problem_types)]
+        index = number // len(problem_types)
+        problem_type = problem_types[number % len(problem_types)]
         try:
             g = search.candidate(index, problem_type, target)
             yield Job(
@@ -133,7 +134,8 @@ def _logic_section(logic: Logic, target: Target | None, index: int | None, chose
     if index is not None and index not in logic.solutions:
         known = f"from {min(logic.solutions)} to {max(logic.solutions)}" if logic.solutions else "absent"
         raise InvalidInput(f"{logic.path} has no solution {index}; its indices are {known}")
-    label, indices = f"{logic.path.name}: {logic.type.name}", list(logic.solutions) if index is None else [index]
+    label = f"{logic.path.name}: {logic.type.name}"
+    indices = list(logic.solutions) if index is None else [index]
     try:
         ours = imported(logic, target)
         ours = replace(ours, problem_types=chosen_types(ours.problem_types))

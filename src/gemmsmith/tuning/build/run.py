@@ -156,7 +156,8 @@ class _Run:
         self.settled = 0
 
     def finish(self, cores: Cores, progress: Progress) -> None:
-        total, waiting = sum(min(stream.wanted, stream.section.count) for stream in self.streams), deque(self.streams)
+        total = sum(min(stream.wanted, stream.section.count) for stream in self.streams)
+        waiting = deque(self.streams)
         while waiting or self.pending:
             if waiting and len(self.pending) < _QUEUED_PER_CORE * cores.jobs:
                 if not self._draw(waiting[0], cores):

@@ -59,11 +59,9 @@ class ConfigSearches:
 
     def account(self) -> tuple[dict[str, Any], list[str]]:
         """Return an account for --json, and for people."""
-        count, rejected, hints = (
-            sum(len(t.solutions) for t in self.tables),
-            self.rejected.counts(),
-            sorted(self.subsumed),
-        )
+        count = sum(len(t.solutions) for t in self.tables)
+        rejected = self.rejected.counts()
+        hints = sorted(self.subsumed)
         lines = [f"{count} candidates for {self.target.name}."]
         lines += [f"  {times} rejected: {reason}" for reason, times in rejected.items()]
         lines += [f"Hints that our scheduler subsumes: {', '.join(hints)}"] * bool(hints)

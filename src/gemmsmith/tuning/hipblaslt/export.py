@@ -105,7 +105,8 @@ def export_to_hipblaslt(library: Library, folder: Path, compute_units: int | Non
         target = target_named(entry.target.partition(":")[0])
         try:
             problem, _ = column_major(entry.problem, entry.solution)
-            key, sizes = (target.name, contract_type(problem.type, target)), tuple(problem.sizes.values())
+            key = (target.name, contract_type(problem.type, target))
+            sizes = tuple(problem.sizes.values())
             if sizes in tables.get(key, {}):
                 raise Unsupported("hipBLASLt keeps one solution for a size, and another entry has taken it")
             row = _row(entry, target, kernels, outcome)

@@ -70,7 +70,8 @@ class ProblemSearch:
     def run(self, ranking: Pending[list[Solution]] | None) -> Result:
         """`ranking` brings every candidate, unless the request gives them."""
         try:
-            entry, failure = self._winner(ranking.result() if ranking else self.request.given or ()), ""
+            entry = self._winner(ranking.result() if ranking else self.request.given or ())
+            failure = ""
         except (Stopped, ToolError):
             raise
         except Error as error:

@@ -102,12 +102,14 @@ def _roofline(hardware: Hardware, results: Sequence[Result], rows: Sequence[Row]
     names: dict[float, set[str]] = {}
     for number, (result, row) in enumerate(zip(results, rows, strict=True), 1):
         if row.teraflops:
-            problem, peak = result.problem, peak_teraflops(result.problem.type, hardware.target, hardware.chip)
+            problem = result.problem
+            peak = peak_teraflops(result.problem.type, hardware.target, hardware.chip)
             points.setdefault(peak, []).append((problem.flops / moved_bytes(problem), row.teraflops, number))
             names.setdefault(peak, set()).add(problem.type.factor_types[0].name)
     if not points:
         return "<p>There is nothing to plot.</p>"
-    figure, bandwidth = Figure(figsize=(9, 5), layout="constrained"), hardware.chip.memory_gb_per_s / 1e3
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    bandwidth = hardware.chip.memory_gb_per_s / 1e3
     axes = figure.subplots()
     intensities = [x for group in points.values() for x, _, _ in group] + [peak / bandwidth for peak in points]
     low, high = min(intensities) / 2, max(intensities) * 2

@@ -147,7 +147,8 @@ class ClusterPool:
 
     def least_busy_worker(self) -> str:
         with self._surveying:
-            deadline, wanted = time.monotonic() + WORKER_WAIT_SECONDS, (self.hardware.is_emulated, self.hardware.chip)
+            deadline = time.monotonic() + WORKER_WAIT_SECONDS
+            wanted = (self.hardware.is_emulated, self.hardware.chip)
             while time.monotonic() < deadline:
                 if fit := [
                     address for address, each in self._survey().items() if (each.is_emulated, each.chip) == wanted

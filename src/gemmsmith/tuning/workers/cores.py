@@ -27,7 +27,8 @@ class Cores:
 
     def __init__(self, jobs: int | None) -> None:
         self.jobs = jobs or usable_cores()
-        self._children, self._idle = [Child() for _ in range(self.jobs)], queue.LifoQueue[Child]()
+        self._children = [Child() for _ in range(self.jobs)]
+        self._idle = queue.LifoQueue[Child]()
         for child in self._children:
             self._idle.put(child)
         self._threads = ThreadPoolExecutor(self.jobs)

@@ -56,7 +56,8 @@ def _passes_per_chunk(g: Geometry, model: KernelModel) -> float:
 
 
 def modelled_microseconds(problem: Problem, g: Geometry, target: AmdTarget, chip: Chip) -> float:
-    solution, model = g.solution, kernel_model(g.asked_type, g.solution.compiled_part(), target)
+    solution = g.solution
+    model = kernel_model(g.asked_type, g.solution.compiled_part(), target)
     plan = schedule(problem, g, chip.compute_units * model.resident_groups)
     work_items = max(1, plan.tiles * solution.split_k)
     # The busiest compute unit takes this many work items, `together` at a time.

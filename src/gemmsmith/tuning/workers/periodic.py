@@ -100,7 +100,8 @@ def _mistakes_in(
             cut = slice(max(first - top, 0), min(last - top, rows))
             for left in range(0, matrix.shape[1], columns):
                 block = matrix[top + cut.start : top + cut.stop, left : left + columns]
-                key, bits = (product % PERIODS["batch"], cut.start, *block.shape), block.view(f"V{block.itemsize}")
+                key = (product % PERIODS["batch"], cut.start, *block.shape)
+                bits = block.view(f"V{block.itemsize}")
                 bits = block.view(f"u{block.itemsize}") if block.itemsize <= 8 else bits
                 if key in passed and np.array_equal(bits, passed[key]):
                     continue

@@ -56,7 +56,9 @@ def _merge(a: Untranslated, b: Untranslated) -> Untranslated:
 
 
 def _await(dialect: Dialect, block: list[Inst], state: Untranslated) -> tuple[list[Inst], Untranslated]:
-    counter, code, (vector, scalar) = dialect.counters["translation"], list[Inst](), state
+    counter = dialect.counters["translation"]
+    code = list[Inst]()
+    vector, scalar = state
     loads, scalars = dialect.counters["load"].name, dialect.counters["scalar"].name
     for inst in block:
         is_access = inst.unit in (Unit.LOAD, Unit.STORE) and inst.reads

@@ -109,10 +109,8 @@ class _Block:
         for name, queue in self.queues.items():
             needed = next((age for age, writes in enumerate(queue) if writes & touched), None)
             if needed is not None and name not in counts:
-                issued, latency = (
-                    self.issued[name],
-                    LDS_LATENCY if name == self.counters["lds"].name else MEMORY_LATENCY,
-                )
+                issued = self.issued[name]
+                latency = LDS_LATENCY if name == self.counters["lds"].name else MEMORY_LATENCY
                 arrived = max(now - latency, issued[needed] + TOGETHER_CYCLES)
                 counts[name] = next(age for age, writes in enumerate(queue) if writes & soon and issued[age] <= arrived)
         return counts
@@ -145,4 +143,4 @@ class _Block:
 
 def _committed(writes: int) -> int:
     batches = writes >> FIRST_SPARE_BIT << FIRST_SPARE_BIT
-    return writes ^ batches | batches << 1 & 2 * _OLDEST_BATCH - 1 | batches & _OLDEST_BATCH
+    return writes ^ batches | batches << 1 & (2 * _OLDEST_BATCH - 1) | batches & _OLDEST_BATCH

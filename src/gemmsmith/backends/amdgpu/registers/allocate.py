@@ -123,7 +123,8 @@ def _place_vectors(program: Program, lives: dict[Reg, Life]) -> dict[str, int]:
 
 def _filled_in_banks(program: Program, lives: dict[Reg, Life], limit: int) -> _File:
     """Scales go first, since they can lie only in the first bank."""
-    multiplies, labels = [inst for inst in program.code if inst.unit is Unit.MATRIX], program.label_positions()
+    multiplies = [inst for inst in program.code if inst.unit is Unit.MATRIX]
+    labels = program.label_positions()
     hot = (inst for loop in program.loops if loop.hot for inst in program.code[labels[loop.head] : labels[loop.end]])
     turn = {ref.reg: 1 for inst in multiplies for ref in inst.read}
     turn |= {inst.written[0].reg: 2 for inst in multiplies}

@@ -47,6 +47,6 @@ def _needed(inst: Inst) -> tuple[int, int]:
     bits = cares = 0
     for field, ref in _fields(inst).items():
         if type(ref) is Ref and ref.reg.file == "v":
-            bits |= (ref.reg.index + ref.offset) // BANK_REGISTERS << 2 * field
-            cares |= 3 << 2 * field
+            bits |= ((ref.reg.index + ref.offset) // BANK_REGISTERS) << (2 * field)
+            cares |= 3 << (2 * field)
     return bits, cares

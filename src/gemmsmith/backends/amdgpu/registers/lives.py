@@ -21,9 +21,9 @@ class Life:
     @property
     def bits(self) -> int:
         """One for each instruction at which it is alive."""
-        during = (1 << self.end - self.start + 1) - 1 << self.start
+        during = ((1 << (self.end - self.start + 1)) - 1) << self.start
         for first, stop in self.holes:
-            during ^= (1 << stop - first) - 1 << first
+            during ^= ((1 << (stop - first)) - 1) << first
         return during
 
 
@@ -45,7 +45,7 @@ def find_lives(program: Program) -> dict[Reg, Life]:
                 refill = refills.pop(ref.reg, None) if refills else None
                 if refs is inst.defs and not inst.masked:
                     first, stop, words = refill or (max(life.end + 1, block_start), index, 0)
-                    words |= (1 << ref.size) - 1 << ref.offset
+                    words |= ((1 << ref.size) - 1) << ref.offset
                     if words.bit_count() < ref.reg.size:
                         refills[ref.reg] = first, stop, words
                     elif stop - first >= SHORTEST_HOLE:

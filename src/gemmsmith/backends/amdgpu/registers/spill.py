@@ -42,7 +42,8 @@ def _victims(program: Program, lives: dict[Reg, Life], limit: int) -> list[Reg]:
     pressure = np.zeros(len(program.code) + 1, int)
     for reg, life in scalars.items():
         pressure[life.start : life.end + 1] += reg.size
-    candidates, victims = sorted(cost, key=lambda reg: cost[reg] / (lives[reg].end - lives[reg].start)), []
+    candidates = sorted(cost, key=lambda reg: cost[reg] / (lives[reg].end - lives[reg].start))
+    victims = []
     while pressure[peak := int(pressure.argmax())] > limit:
         victim = next((reg for reg in candidates if lives[reg].start < peak < lives[reg].end), None)
         if victim is None:

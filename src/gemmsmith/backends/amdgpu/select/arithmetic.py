@@ -86,7 +86,9 @@ def _widen(e: Emitter, op: Op) -> None:
 
 @selects("lt", "le", "eq", "ne", "flt", "fle", "feq", "fne")
 def _compare(e: Emitter, op: Op) -> None:
-    value, type, sources = op.results[0], op.args[0].type, [e.source(arg) for arg in op.args]
+    value = op.results[0]
+    type = op.args[0].type
+    sources = [e.source(arg) for arg in op.args]
     if type is PRED:
         return e.salu(f"s_{'xnor' if op.name == 'eq' else 'xor'}_{e.mask_type}", e.place(value), *sources)
     if value.uniform and (type is I32 or op.name in ("eq", "ne")):
@@ -146,7 +148,9 @@ def _sign(e: Emitter, op: Op) -> None:
 @selects("fmin", "fmax")
 def _extreme(e: Emitter, op: Op) -> None:
     """The instruction prefers a number to a NaN, so NaN is put back."""
-    result, type, sources = e.place(op.results[0]), op.results[0].type, _float_sources(e, op)
+    result = e.place(op.results[0])
+    type = op.results[0].type
+    sources = _float_sources(e, op)
     unordered, top = e.new_mask(), result.part(result.size - 1)
     e.valu(f"v_cmp_u_{type}", unordered, *sources)
     e.valu(f"v_{op.name[1:]}_{type}", result, *sources)

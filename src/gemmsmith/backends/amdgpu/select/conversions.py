@@ -27,7 +27,9 @@ def _permute(e: Emitter, op: Op) -> None:
 
 @selects("pack")
 def _pack(e: Emitter, op: Op) -> None:
-    dtype, result, numbers = op.attrs["dtype"], e.place(op.results[0]), [e.source(arg) for arg in op.args]
+    dtype = op.attrs["dtype"]
+    result = e.place(op.results[0])
+    numbers = [e.source(arg) for arg in op.args]
     if dtype.is_fp8:
         numbers = [_saturated(e, number, dtype) for number in numbers]
         e.valu(f"v_cvt_pk_{FP8_NAMES[dtype]}_f32", result, numbers[0], numbers[-1])

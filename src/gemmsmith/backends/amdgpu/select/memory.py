@@ -53,7 +53,7 @@ def _scalar_load(e: Emitter, value: Value, address: Source, offset: int) -> Inst
 @selects("window")
 def _window(e: Emitter, op: Op) -> None:
     (base, is_open), descriptor = op.args, e.place(op.results[0])
-    size = WINDOW_BYTES >> 64 - e.dialect.buffer_size_bit  # As it shows in the third word.
+    size = WINDOW_BYTES >> (64 - e.dialect.buffer_size_bit)  # As it shows in the third word.
     if is_open.const is None:
         e.test(is_open)
         e.salu("s_cselect_b32", descriptor.part(2), size, 0)
@@ -207,7 +207,8 @@ def _store_shared(e: Emitter, op: Op) -> None:
 def _exchange_lanes(e: Emitter, op: Op) -> None:
     mask, result, words = op.attrs["mask"], e.place(op.results[0]), e.words(op.args[0])
     if mask & HALF_WAVE and e.target.crosses_halves != "ds_bpermute_b32":
-        mask, words = mask ^ HALF_WAVE, [_from_other_half(e, e.in_vector(word)) for word in words]
+        mask = mask ^ HALF_WAVE
+        words = [_from_other_half(e, e.in_vector(word)) for word in words]
     if not mask:
         e.move(result, words)
         return

@@ -28,7 +28,8 @@ class _Walk:
 
     def __init__(self, slab: Slab, operand: TdmOperand, intervals: Intervals | None) -> None:
         self.slab, self.buffer, self.cache, self.intervals = slab, operand.shared.buffer, operand.cache, intervals
-        self.size, self.address = operand.lines * operand.tile.line_bytes, ir.variable(slab.address)
+        self.size = operand.lines * operand.tile.line_bytes
+        self.address = ir.variable(slab.address)
         self.spans = [
             span if ir.as_value(span.step).const == 0 else span._replace(left=ir.variable(span.left))
             for span in slab.spans
@@ -64,7 +65,8 @@ class _Walk:
         move_tile([*words[: GROUP_WORDS[0]], *(steady | word for steady, word in rest)], self.buffer, size, self.cache)
 
     def move(self, stage: Operand, is_open: Value) -> None:
-        shared, extents = self.slab.shared_address + stage, [span.extent() for span in self.spans]
+        shared = self.slab.shared_address + stage
+        extents = [span.extent() for span in self.spans]
         if self.intervals:
             self._iterate(self.intervals, is_open, shared, *extents)
         else:

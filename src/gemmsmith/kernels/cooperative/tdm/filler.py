@@ -21,7 +21,8 @@ def moved_with_filler(g: CooperativeGeometry) -> list[str]:
 
 def depth_before_filler(g: CooperativeGeometry, name: str, item: WorkItem) -> Value:
     """Return a depth below which every whole chunk is free of filler. With no filler, that takes in the last chunk."""
-    depth, blocks = item.product.size("k"), entries_along(g.operands[name], item.product, "k")
+    depth = item.product.size("k")
+    blocks = entries_along(g.operands[name], item.product, "k")
     has_filler = (blocks % g.interleave(name)).ne(0)
     return ir.select(has_filler, depth, ir.ceil_div(depth, g.solution.tile_k) * g.solution.tile_k)
 

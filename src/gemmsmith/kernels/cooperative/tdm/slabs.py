@@ -71,7 +71,7 @@ def in_units(stride: Value, unit_bytes: int) -> Value:
     if not (shift := unit_bytes.bit_length() - 1):
         return stride
     low, high = ir.extract(stride, 0), ir.extract(stride, 1)
-    return ir.concat([low >> shift | high << 32 - shift, high >> shift], I64)
+    return ir.concat([low >> shift | high << (32 - shift), high >> shift], I64)
 
 
 class TdmOperand:
@@ -131,7 +131,8 @@ class TdmOperand:
         times, per = g.stored_per_element(self.name, rows).as_integer_ratio()
         row_offset = view.stride(rows) * times * ir.widen(item.corner[rows] // per)
         corner = view.address + row_offset + chunk_bytes * ir.widen(chunk)
-        line, units = self._span(item, chunk, fast, 0, tile.line_length), tile.dtype.bytes // self.unit_bytes
+        line = self._span(item, chunk, fast, 0, tile.line_length)
+        units = tile.dtype.bytes // self.unit_bytes
         spans = [Span(units, units), line] if g.moves_elements(self.name) else [line._replace(units=units)]
         for half in range(self.halves):
             part = number * self.halves + half
@@ -139,7 +140,8 @@ class TdmOperand:
             start = corner + view.stride(slow) * ir.widen(lines)
             span = self._span(item, chunk, slow, lines, self.lines)
             if isinstance(view, GatheredView):  # A slab lies within one half of the tile.
-                start, span = corner + view.offset(slow, lines), Span(self.lines, view.left_after(lines))
+                start = corner + view.offset(slow, lines)
+                span = Span(self.lines, view.left_after(lines))
             yield Slab(
                 steady=self._steady([view.stride(slow), view.stride(fast)]),
                 count=1 if self.count == g.issuing_waves else ir.select(number < self.count, 1, 0),

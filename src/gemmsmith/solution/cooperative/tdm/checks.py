@@ -35,7 +35,8 @@ def _half_refusals(g: TdmGeometry, name: str) -> Refusals:
 
 
 def _option_refusals(g: TdmGeometry) -> Refusals:
-    solution, operands, waves = g.solution, g.solution.engine_operands, g.threads // g.target.lanes
+    solution, operands = g.solution, g.solution.engine_operands
+    waves = g.threads // g.target.lanes
     if solution.engine_separate_waves and (operands != "ab" or waves % 2):
         yield Refusal(
             f"engine_separate_waves needs engine_operands=ab and an even number of waves, not {operands} and {waves}; "
@@ -66,7 +67,9 @@ def _option_refusals(g: TdmGeometry) -> Refusals:
 
 
 def _operand_refusals(g: TdmGeometry, side: str) -> Refusals:
-    solution, tensor, other = g.solution, g.kernel_type.tensors[side], "ab".replace(side, "")
+    solution = g.solution
+    tensor = g.kernel_type.tensors[side]
+    other = "ab".replace(side, "")
     remedy = f"use {f'pack_{side}=True, ' * g.can_pack(side)}engine_operands={other} or loop=cooperative"
     for parameter in _ABOUT_THREADS:
         if value := solution.of(parameter, side):
