@@ -1,4 +1,4 @@
-"""A 2-D convolution as one contraction: no unfolded, padded or transposed copy of anything is made.
+"""A 2-D convolution as one contraction, in either memory format, with no padded copy of the image.
 
 python examples/convolution.py          # On the GPU if there is one, else emulated. It checks itself against PyTorch.
 """

@@ -161,4 +161,6 @@ def _way_to_less_workspace(g: Geometry) -> str:
         return "use a solution that does not split K"
     if g.solution.pack_a or g.solution.pack_b:
         return "use a solution that packs neither operand"
+    if g.reordering:
+        return "use a solution that reorders neither operand"
     return "split the product into several calls"

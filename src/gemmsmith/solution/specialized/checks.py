@@ -1,13 +1,16 @@
 """Why a solution with the warp-specialised loop cannot be built."""
 
-from gemmsmith.arithmetic import is_power_of_two
+from gemmsmith.arithmetic import ceil_div, is_power_of_two
 from gemmsmith.problem.dtypes import F32, stored_as
 from gemmsmith.solution.operands.matrices import can_be_gathered, is_matrix
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.solution.specialized.boxes import LINE_BYTES, MAX_BOX_LINES
 from gemmsmith.solution.specialized.geometry import SpecializedGeometry
+from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.nvidia import MOST_PRODUCER_REGISTERS
+
+_GATHERING_WORDS = 14  # What a gathering thread needs besides its rows' addresses.
 
 
 def specialized_refusals(g: SpecializedGeometry) -> Refusals:
@@ -129,11 +132,27 @@ def _gathering_refusals(g: SpecializedGeometry, side: str) -> Refusals:
         )
     if g.kernel_type.tensors[side].whole < 16:
         yield Refusal(f"this loop gathers {side.upper()} in whole units of 16 bytes; use loop=cooperative", ["loop"])
+    if g.kernel_type.contraction and g.register_split:
+        yield from _window_register_refusals(g, side, g.register_split[0])
     sharing = "cluster_n" if side == "a" else "cluster_m"
     if (sharers := getattr(g.solution, sharing)) > 1:
         yield Refusal(
             f"{sharing}={sharers} shares {side.upper()}, but gathered rows cannot be multicast; use the other axis",
             [sharing],
+        )
+
+
+def _window_register_refusals(g: SpecializedGeometry, side: str, registers: int) -> Refusals:
+    """Each of the producer's threads keeps an offset for each of its rows, and the row's place in each padding."""
+    assert g.kernel_type.contraction
+    axis, boxes = AXIS_OF[side], g.boxes(side)
+    lines_at_once = len(g.producer_waves) * g.target.lanes * MAX_ACCESS_BYTES // LINE_BYTES
+    rows = ceil_div(boxes.lines, lines_at_once) if boxes.axes[0] == axis else boxes.columns
+    paddings = sum(padding.side == side for padding in g.kernel_type.contraction.padded)
+    if rows * (1 + paddings) + _GATHERING_WORDS > registers:
+        yield Refusal(
+            f"the windows of tile_{axis}={g.solution.tile(axis)} rows do not fit in the producer's registers; "
+            "use a smaller tile"
         )
 
 

@@ -12,6 +12,7 @@ from gemmsmith.arithmetic import ceil_div
 from gemmsmith.backends.amdgpu.model import KernelModel, model_kernel
 from gemmsmith.kernels import MAIN, build_kernel
 from gemmsmith.problem import Problem, ProblemType
+from gemmsmith.selection.contractions.cost import reordering_microseconds
 from gemmsmith.selection.cooperative.cost import LAUNCH_MICROSECONDS, MEMORY_LATENCY_CYCLES
 from gemmsmith.selection.memory_cost import dram_microseconds, tensor_bytes
 from gemmsmith.solution import CooperativeGeometry, Geometry, Solution, geometry
@@ -57,6 +58,7 @@ def _passes_per_chunk(g: Geometry, model: KernelModel) -> float:
 
 def modelled_microseconds(problem: Problem, g: Geometry, target: AmdTarget, chip: Chip) -> float:
     solution = g.solution
+    copying = reordering_microseconds(problem, g.reordering, chip) if g.reordering else 0
     model = kernel_model(g.asked_type, g.solution.compiled_part(), target)
     plan = schedule(problem, g, chip.compute_units * model.resident_groups)
     work_items = max(1, plan.tiles * solution.split_k)
@@ -72,4 +74,5 @@ def modelled_microseconds(problem: Problem, g: Geometry, target: AmdTarget, chip
     partials = (min(plan.slots, plan.workers + plan.split_tiles) if solution.stream_k else plan.slots) * slot_bytes(g)
     launches = 1 + len(packed) + (solution.split_k > 1 and not solution.meets_in_kernel)
     written_and_read = 2 * (sum(packed) + partials) / (chip.memory_gb_per_s * 1e3)
-    return launches * LAUNCH_MICROSECONDS + max(compute, dram) + UNHIDDEN_SHARE * min(compute, dram) + written_and_read
+    overlapped = max(compute, dram) + UNHIDDEN_SHARE * min(compute, dram)
+    return copying + launches * LAUNCH_MICROSECONDS + overlapped + written_and_read
