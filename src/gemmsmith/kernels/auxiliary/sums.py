@@ -10,12 +10,13 @@ from gemmsmith.ir import Bytes, Operand
 from gemmsmith.kernels.access import Place, TileAccess, numbers_in, packed
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.kernels.description import AUXILIARY_THREADS, Call, KernelDescription, Launch
-from gemmsmith.kernels.epilogue.partial_sums import LOADS_IN_FLIGHT, added
+from gemmsmith.kernels.epilogue.partial_sums import added
 from gemmsmith.kernels.operands.conversion import converted
 from gemmsmith.solution.tiling import Tiling
 from gemmsmith.targets import Digit, Layout
 
 KEPT_PER_GROUP = 16
+LOADS_IN_FLIGHT = 16  # A tall operand has few work-groups, so each must keep much of the memory's latency covered.
 
 
 def sum_along_k(g: Tiling, name: str) -> None:
