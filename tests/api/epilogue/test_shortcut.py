@@ -41,3 +41,12 @@ def test_a_shortcut_follows_every_argument_and_global(monkeypatch):
     check(h=other[0])
     monkeypatch.setitem(globals(), "STEP", 5.0)
     check()
+
+
+def test_a_call_with_groups_gets_a_shortcut_too(monkeypatch):
+    a, b, h, ends = torch.ones(8, 8), torch.ones(1, 8, 8), torch.ones(8, 8), torch.tensor([8], dtype=torch.int32)
+    for is_last in (False, False, True):
+        if is_last:
+            monkeypatch.setattr(keys.Routines, "call", lambda *_: pytest.fail("it took the general way"))
+        result = gemmsmith.grouped_matmul(a, b, ends, epilogue=lambda acc, *, h: acc + h, epilogue_args={"h": h})
+        assert (result == 9).all()

@@ -117,7 +117,7 @@ class Routines:
                 from gemmsmith.api.jax.gradients import traced_product
 
                 return traced_product(whole, operands)
-            routine, arguments, addresses = self.find(arguments, operands)
+            routine, arguments, addresses = self._find_flat(arguments, operands)
             return routine.launch(arguments, addresses)
         result = routine.launch(arguments, addresses)
         if routine.shortcuts_left > 0 and routine.library.name == "PyTorch":
@@ -146,7 +146,11 @@ class Routines:
 
     def find(self, arguments: Arguments, operands: Sequence[str]) -> tuple[Routine, Arguments, dict[str, int]]:
         """Find the routine by the slow path, and return it with the arguments as it takes them, and their addresses."""
-        arguments = with_readable_orders(flattened(arguments))
+        return self._find_flat(flattened(arguments), operands)
+
+    def _find_flat(self, arguments: Arguments, operands: Sequence[str]) -> tuple[Routine, Arguments, dict[str, int]]:
+        """Flattening them again would reorder the arguments, and file the routine where `call` never looks."""
+        arguments = with_readable_orders(dict(arguments))
         arguments |= parts_of(arguments["a"], arguments["b"])
         if not arguments.keys().isdisjoint(_CONVERTED):
             arguments = with_arrays(arguments)
