@@ -23,9 +23,10 @@ from gemmsmith.torch.differentiable import is_column_major
 from gemmsmith.torch.replay import Launcher, replayed
 
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
-# A product's own bias gradient saves the host a call, but does not divide the rows among work-groups. On an H100,
-# 50,000 rows of 768 took it five times as long as a reduction that does.
+# A product's own bias gradient saves the host a call, and each of its work-groups reads 32 bytes of every row. On an
+# H100 that takes 0.66 of the time of PyTorch's sum for 8,192 or 50,432 rows of 768, but twice as long for 3,072.
 MOST_SUMMED_ROWS = 2048
+MOST_NARROW_ROWS, NARROW_COLUMNS = 65536, 1024
 
 
 class Activation(NamedTuple):
@@ -91,7 +92,12 @@ def backward(
     """The gradients of x, w1, b1, w2 and b2, each in its `wanted` type. One with no type is left out."""
     x, w1, _, w2, *_ = inputs
     z, h, *_ = *kept, None, None
-    found = replayed(_backward, (gradient, x, w1, w2, z, h), activation, tuple(wanted[:5]))
+    last_bias, inside = 2 if w2 is None else 4, list(wanted[:5])
+    if (w2 is not None or not activation) and not _is_summed_by_product(gradient):
+        inside[last_bias] = None  # PyTorch's sum would keep the pass from being replayed.
+    found = replayed(_backward, (gradient, x, w1, w2, z, h), activation, tuple(inside))
+    if wanted[last_bias] and not inside[last_bias]:
+        found[last_bias] = _rows(gradient).sum(0, dtype=wanted[last_bias])
     for position, weight in ((1, w1), (3, w2)):
         if found[position] is not None and is_column_major(weight):
             found[position] = found[position].t()
@@ -129,6 +135,11 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
+def _is_summed_by_product(gradient: Tensor) -> bool:
+    columns = gradient.shape[-1]
+    return bool(gradient.numel() <= columns * (MOST_NARROW_ROWS if columns <= NARROW_COLUMNS else MOST_SUMMED_ROWS))
+
+
 def _laid_out(gradient: Tensor, *, is_read_twice: bool) -> Tensor:
     """With rows of an odd length, such as 50257 logits, each product would make an aligned copy. Make one for both."""
     (rows, length), size = gradient.shape, gradient.element_size()
@@ -146,7 +157,7 @@ def _parameter_gradients(
     """
     if not weight_type:
         return [None, dz.sum(0, dtype=bias_type) if bias_type else None]
-    if bias_type and len(dz) > MOST_SUMMED_ROWS:
+    if bias_type and not _is_summed_by_product(dz):
         return [_parameter_gradients(on, dz, x, weight, weight_type, None)[0], dz.sum(0, dtype=bias_type)]
     sums = on.empty(dz, dz.shape[1:], bias_type) if bias_type else None
     if is_column_major(weight):
