@@ -145,7 +145,10 @@ def first_run(function, *arguments):
 
 
 def in_turn(sides, seconds):
-    """Each side's median milliseconds. Sides take turns, in both orders, so that they meet the same clocks."""
+    """Return each side's median milliseconds, and those in which the host had queued its work.
+
+    Sides take turns, in both orders, so that they meet the same clocks.
+    """
     import torch
 
     def timed(side, calls):
@@ -153,21 +156,25 @@ def in_turn(sides, seconds):
         began = time.perf_counter()
         for _ in range(calls):
             side()
+        queued = time.perf_counter()
         torch.cuda.synchronize()
-        return 1000 * (time.perf_counter() - began) / calls
+        return [1000 * (end - began) / calls for end in (time.perf_counter(), queued)]
 
-    calls = max(2, round(50 / max(timed(side, 1) for side in sides.values())))
+    for side in sides.values():  # This call also fills the allocator.
+        side()
+    calls = max(2, round(50 / max(timed(side, 1)[0] for side in sides.values())))
     times, deadline = {name: [] for name in sides}, time.perf_counter() + seconds
     while len(times["ours"]) < 4 or time.perf_counter() < deadline:
         for name in list(sides)[:: -1 if len(times["ours"]) % 2 else 1]:
             times[name].append(timed(sides[name], calls))
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: [*map(statistics.median, zip(*each, strict=True))] for name, each in times.items()}
 
 
 def compared(sides, remark):
     def measure(seconds):
         times = in_turn(sides, seconds)
-        return times["stock"] / times["ours"], f"{times['stock']:.3f} ms, ours {times['ours']:.3f}; {remark}"
+        (stock, stock_host), (ours, our_host) = times["stock"], times["ours"]
+        return stock / ours, f"{stock:.3f} ms, ours {ours:.3f}; host {stock_host:.1f}, ours {our_host:.1f}; {remark}"
 
     return Comparison(measure, sides)
 
@@ -296,25 +303,23 @@ def run_row(name, options, parent):
     comparison = row.prepare(shape, **row.options)
     took = f"{time.perf_counter() - began:.0f} s and {torch.cuda.max_memory_reserved() / 2**30:.0f} GiB"
     print(f"{name} is ready; that took {took}", file=sys.stderr, flush=True)
-
-    def wait():
-        torch.cuda.empty_cache()
-        parent.send(None)
-        parent.recv()
-
-    wait()
+    torch.cuda.empty_cache()
+    parent.send(None)
+    parent.recv()
     speed_up, remark = comparison.measure(options.seconds)
     verdict = "met" if speed_up >= row.goal else "NOT MET"
     sizes = f"{shape.layers} layers, {shape.batch:3} x {shape.length:<4}"
     print(f"{name:34} {sizes} {speed_up:6.3f}x  goal {row.goal:.2f} {verdict:8} {remark}", flush=True)
-    wait()
-    if options.profile:  # The profiler takes a second to start, and slows every launch afterwards.
+    torch.cuda.empty_cache()
+    parent.send(None)
+    if options.profile:  # The profiler takes a second to start, which the next row's timing hides.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
             pass
-    wait()
+    parent.recv()
     if options.profile:
         print(name)
         print_kernels(comparison.sides)
+        torch.cuda.empty_cache()
     parent.send(None)
 
 
@@ -332,13 +337,11 @@ def run_batch(names, options, context):
             print(f"{name} failed, or was not ready in time", flush=True)
             process.kill()
             del pipes[name]
-    for step in ("time", "start the profiler", "profile"):
-        for group in [list(pipes)] if step == "start the profiler" else [[name] for name in pipes]:
-            for name in group:
-                pipes[name].send(None)
-            for name in group:
-                if not answers(pipes[name], None):
-                    del pipes[name]
+    for _ in ("time", "profile"):
+        for name, pipe in list(pipes.items()):
+            pipe.send(None)
+            if not answers(pipe, None):
+                del pipes[name]
     for process in processes:
         process.join()
     return len(pipes) == len(names)
