@@ -64,7 +64,8 @@ def test_the_entry_point_hands_inductor_its_options_and_a_graph_with_the_whole_b
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-def test_inductor_runs_the_block_on_a_gpu(mode):
+def test_inductor_runs_the_block_on_a_gpu(mode, monkeypatch):
+    monkeypatch.setattr("gemmsmith.torch.compiler.profit.BLOCK_HOST_TIME", (0, 0))  # So that a small one is taken.
     inputs = [
         (each.detach() / 8).cuda().bfloat16().requires_grad_()
         for each in leaves((4096, 64), (64, 64), 64, (64, 64), 64)
