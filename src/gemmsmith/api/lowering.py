@@ -143,9 +143,8 @@ def lower(arguments: Arguments) -> Lowered:
     )
     if problem_type.batch_invariant:
         problem_type = problem_type.with_tensors(_for_any_rows(tensors, by_role))
-    problem = Problem(problem_type.within_groups(), split.m, shapes.n, shapes.k, split.count).within_parts(
-        split.strides
-    )
+    problem = Problem(problem_type.within_groups(), split.m, shapes.n, shapes.k, split.count)
+    problem = problem.within_parts(split.strides)
     return Lowered(problem=problem, batches=split, spans=spans, library=library_of("a", arguments["a"]), gather=gather)
 
 

@@ -153,7 +153,7 @@ def _cluster(source: str) -> int | None:
 
 
 def without_comments(source: str) -> str:
-    """Blanks the comments and the metadata, and keeps every line in its place."""
+    """Blank the comments and the metadata, and keep every line in its place."""
     return _METADATA.sub(_blank, _COMMENT.sub(_blank, source.removeprefix("\ufeff")))
 
 

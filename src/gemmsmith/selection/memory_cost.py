@@ -1,6 +1,7 @@
 """What a problem's tensors cost to move, whichever loop multiplies them."""
 
 import math
+from typing import Any
 
 from gemmsmith.problem import Problem
 from gemmsmith.problem.stored_axes import stored_axes
@@ -24,3 +25,8 @@ def matrix_bytes(problem: Problem, name: str) -> int:
 def dram_microseconds(problem: Problem, chip: Chip) -> float:
     """Return the time to move every tensor once."""
     return sum(tensor_bytes(problem, name) for name in problem.type.tensors) / (chip.memory_gb_per_s * 1e3)
+
+
+def overlapped(*times: Any, sharpness: Any = 4) -> Any:
+    """Return the maximum of times that overlap, but never perfectly. They may be arrays."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)

@@ -206,6 +206,5 @@ def logic_file(target: Target, rows: Sequence[Row], compute_units: int | None) -
         "DeviceEfficiency",
         "Equality",
     ]
-    return f"{schedule}_{_type_name(problem_type)}_Gemmsmith_{_digest(problem_type, compute_units)}.yaml", _dumped(
-        document
-    )
+    file_name = f"{schedule}_{_type_name(problem_type)}_Gemmsmith_{_digest(problem_type, compute_units)}.yaml"
+    return file_name, _dumped(document)

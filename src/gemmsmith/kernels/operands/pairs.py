@@ -98,9 +98,9 @@ def second_halves(call: Call, g: Tiling) -> dict[str, Placed]:
     problem, function = call.problem, g.kernel_type.epilogue.function
     if not function:
         return {}
-    names = [each.name for each in function.outputs if each.columns.pairs == HALVES] + ["b"] * (
-        function.pairs == HALVES
-    )
+    names = [each.name for each in function.outputs if each.columns.pairs == HALVES]
+    if function.pairs == HALVES:
+        names.append("b")
     halves = {}
     for name in names:
         base, strides = call.placed[name]

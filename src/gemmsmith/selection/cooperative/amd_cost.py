@@ -16,15 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith.problem import Problem
-from gemmsmith.selection.cooperative.operand_cost import decoding_cycles, traffic
-from gemmsmith.selection.memory_cost import dram_microseconds
+from gemmsmith.selection.cooperative.operand_cost import Traffic, decoding_cycles, multiply_cycles, traffic
+from gemmsmith.selection.memory_cost import dram_microseconds, overlapped
 from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.targets import AmdTarget, Chip
 from gemmsmith.targets.amd import GFX942, SIMDS_PER_UNIT
 
 CACHE_LINE_BYTES = 128
 LAUNCH_MICROSECONDS = 2.0
-_SHARPNESS = 4  # Of the maximum of times that overlap, but never perfectly.
 
 
 class Rates(NamedTuple):
@@ -118,15 +117,11 @@ def demands(g: CooperativeGeometry, resident: int) -> Demands:
     waves = g.threads // target.lanes
     banks = target.shared_bytes_per_cycle
     is_alone, simds = instruction.d.threads == 1, min(SIMDS_PER_UNIT, waves)
-    each = instruction.m * instruction.n * instruction.k * instruction.blocks * (target.lanes if is_alone else 1)
-    multiplies = area * solution.tile_k * g.kernel_type.acc_type.parts**2 / each
     loaded, loads, wanted = traffic(g)
     written = loaded
     for side in (side for side in "ab" if g.operands[side].skips_shared):  # Each worker loads its own.
         sharers = solution.workers_n if side == "a" else solution.workers_m
         written, wanted = written - _chunk_bytes(g, side), wanted - sharers * _chunk_bytes(g, side)
-    # Multiply-adds take every issue slot, so each read, and each load with its address, holds them up.
-    slots = wanted / (16 * target.lanes) + 3 * loads if is_alone else 0
     a_bytes = sum(_chunk_bytes(g, name) for name, plan in g.operands.items() if plan.side == "a")
     is_brought = all(g.operands[side].transport in ("copy", "tdm") for side in "ab")
     meets_twice = g.stages == 1 or (is_brought and g.copies_in_lane_order and g.stages == solution.prefetch_global == 2)
@@ -136,7 +131,7 @@ def demands(g: CooperativeGeometry, resident: int) -> Demands:
         tile_n=solution.tile_n,
         tile_k=solution.tile_k,
         resident=resident,
-        multiply_cycles=(multiplies * instruction.cycles + slots) / simds,
+        multiply_cycles=multiply_cycles(g, Traffic(loaded, loads, wanted)) / simds,
         busy_simds=simds / SIMDS_PER_UNIT,
         shared_cycles=(wanted / (4 if is_alone else 1) + written) / banks,  # Neighbours share a multiply-add's read.
         vector_cycles=(decoding_cycles(g) + _reordering_cycles(g)) / simds,
@@ -188,10 +183,6 @@ def _chunks_in_flight(g: CooperativeGeometry, is_brought: bool) -> float:
     return max(ahead - 0.5 * (ahead == g.stages), 0.25)
 
 
-def _overlapped(*times: Any) -> Any:
-    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
-
-
 def microseconds(d: Demands, s: Sizes, chip: Chip, r: Rates) -> Any:
     tiles_m = np.ceil(s.m / d.tile_m)
     tiles_n = np.ceil(s.n / d.tile_n)
@@ -209,7 +200,7 @@ def microseconds(d: Demands, s: Sizes, chip: Chip, r: Rates) -> Any:
     pipes = (d.multiply_cycles, r.shared * d.shared_cycles, loading, r.reorder * d.vector_cycles)
     busiest = np.maximum.reduce(np.broadcast_arrays(*pipes))
     busy = busiest + (r.exposed * (sum(pipes) - busiest) + r.barrier * d.barriers) / together
-    chunk = _overlapped(busy, r.latency / (d.in_flight * together))
+    chunk = overlapped(busy, r.latency / (d.in_flight * together))
     storing = r.store_byte * d.result_bytes + r.store * d.stores + d.exchange_cycles
     ending = storing + (r.start + r.tail * (s.k % d.tile_k > 0)) / together
     peak_mhz = 1e3 * chip.clock_ghz / chip.clock_share
@@ -233,7 +224,7 @@ def microseconds(d: Demands, s: Sizes, chip: Chip, r: Rates) -> Any:
     # Where they meet in the kernel, one compute unit reads all of a tile's parts.
     gathering = np.where(d.meets_in_kernel, r.meeting + parts * d.partial_bytes * r.load_byte, r.finishing)
     summing = summing + (split_tiles > 0) * (gathering + r.part * parts) / peak_mhz
-    return LAUNCH_MICROSECONDS + _overlapped(np.maximum(on_unit, powered), in_memory) + summing
+    return LAUNCH_MICROSECONDS + overlapped(np.maximum(on_unit, powered), in_memory) + summing
 
 
 def estimates(

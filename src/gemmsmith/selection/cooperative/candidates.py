@@ -170,9 +170,8 @@ class _Choices:
     @cached_property
     def _matrices(self) -> list[MatrixInstruction]:
         """An instruction that takes no scales must lie inside a block."""
-        rows = matrix_instructions(
-            self.problem_type, self.target, swap=self.fixed.get("swap", self.problem_type.sparse == "b")
-        )
+        swap = self.fixed.get("swap", self.problem_type.sparse == "b")
+        rows = matrix_instructions(self.problem_type, self.target, swap=swap)
         return [row for row in rows if row.is_scaled or not 0 < self._block < row.k]
 
     @property
@@ -188,9 +187,7 @@ class _Choices:
         """Whether both operands can be copied to shared memory in the vectors that they would be loaded in."""
         problem_type, target = self.problem_type, self.target
         as_stored = (problem_type.a.dtype, problem_type.b.dtype) == tuple(map(stored_as, problem_type.factor_types))
-        has_room = min(problem_type.a.align, problem_type.b.align) >= 4 and not (
-            problem_type.a.strided or problem_type.b.strided
-        )
+        has_room = all(tensor.align >= 4 and not tensor.strided for tensor in (problem_type.a, problem_type.b))
         free = not any(self.fixed.get(name) not in (None, False, "", 1) for name in _AGAINST_COPYING)
         anywhere = bool(target.direct_to_shared_bytes) and not target.direct_to_shared_in_lane_order
         return anywhere and as_stored and has_room and free and not self.fixed.get("prefetch_across_tiles")
@@ -223,9 +220,8 @@ class _Choices:
             # Wider reads would put a row's elements in neighbouring registers, where mma wants two rows.
             form |= {"local_read_width": 1} if shape else {"lanes_m": workers_m // 2}
             if stages and not shape:  # Eight lanes to a line, so that their transposed writes miss each other's banks.
-                form |= {
-                    f"loads_coalesced_{side}": k // 8 for side in "ab" if self.problem_type.tensors[side].fastest == "k"
-                }
+                along_k = [side for side in "ab" if self.problem_type.tensors[side].fastest == "k"]
+                form |= {f"loads_coalesced_{side}": k // 8 for side in along_k}
             yield form | (self._copying(stages) if stages else {})
 
     def variations(self, m: int, n: int, shape: Shape, *, other_route: bool = False) -> Family:
@@ -290,17 +286,14 @@ class _Choices:
         multiplied = (rows[0].a_type if rows else problem_type.acc_type).real
         if self.fixed.get(f"pack_{side}"):
             return 16 // multiplied.bytes
-        if tensor.dtype.real.bits != multiplied.bits or tensor.dtype is not stored_as(
-            problem_type.factor_types[side == "b"]
-        ):
+        factor = stored_as(problem_type.factor_types[side == "b"])
+        if tensor.dtype.real.bits != multiplied.bits or tensor.dtype is not factor:
             return 4 if tensor.dtype.is_sub_byte else 1  # These are widened in few instructions.
         anywhere = target.unaligned_access and not tensor.strided
         widest = 16 // tensor.dtype.bytes if anywhere else tensor.aligned_elements
-        return (
-            min(widest, tensor.whole_elements)
-            if problem_type.contraction
-            else math.ceil(widest / density(problem_type, side))
-        )
+        if problem_type.contraction:
+            return min(widest, tensor.whole_elements)
+        return math.ceil(widest / density(problem_type, side))
 
     def _threads(self, area: int, shape: Shape) -> int:
         is_matrix = _is_matrix(shape)
@@ -316,9 +309,8 @@ class _Choices:
         fixed, problem_type = self.fixed, self.problem_type
         if "tile_k" in fixed:
             return [fixed["tile_k"]]
-        line = 1024 // max(
-            4 if tensor.dtype.bits == 4 else 8 * tensor.dtype.bytes for tensor in (problem_type.a, problem_type.b)
-        )
+        dtypes = problem_type.a.dtype, problem_type.b.dtype
+        line = 1024 // max(4 if dtype.bits == 4 else 8 * dtype.bytes for dtype in dtypes)
         area = m * n
         small = 4 if area <= 1024 else 2 if area <= 4096 else 1
         depths = [line * small, line, line // 2, line // 4] if _is_matrix(shape) else [line // 2, line // 4, line // 8]
@@ -332,13 +324,9 @@ class _Choices:
             is_last_resort = area <= 1024 or bool(fixed.keys() & {"tile_m", "tile_n"})
             deep = [max(depth, block) for depth in depths]
             depths = [*deep, max(block // 2, min(block, 64)), *(depths if is_last_resort else ())]
-        if (
-            problem_type.contraction and problem_type.contraction.interleave > 1
-        ):  # A shorter chunk would cut B's vectors short.
-            depths = [
-                max(depth, min(problem_type.contraction.interleave * problem_type.b.whole_elements, line))
-                for depth in depths
-            ]
+        if (contraction := problem_type.contraction) and contraction.interleave > 1:
+            least = min(contraction.interleave * problem_type.b.whole_elements, line)  # Less would cut B's vectors.
+            depths = [max(depth, least) for depth in depths]
         if self.amd.has_shuffled_scales:  # A word of them spans this much.
             depths = [*(depth for depth in (2 * line * (area <= 4096), 256) if depth >= 256), *depths]
         wide_read = max(fixed.get("local_read_width", 0), fixed.get("k_interleave", 1))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem import Problem
 from gemmsmith.selection.cooperative import amd_cost
-from gemmsmith.selection.cooperative.operand_cost import decoding_cycles, traffic
+from gemmsmith.selection.cooperative.operand_cost import decoding_cycles, multiply_cycles, traffic
 from gemmsmith.selection.memory_cost import dram_microseconds
 from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.solution.amd_checks import most_groups
@@ -44,20 +44,10 @@ def _microseconds(problem: Problem, g: CooperativeGeometry, chip: Chip, dram: fl
     plan = schedule(problem, g, resident)
     solution, instruction, kernel_type, target = g.solution, g.instruction, g.kernel_type, g.target
     area, waves = solution.tile_m * solution.tile_n, g.threads // target.lanes
-    each = (
-        instruction.m
-        * instruction.n
-        * instruction.k
-        * instruction.blocks
-        * max(1, target.lanes // instruction.d.threads)
-    )
-    multiplies = area * solution.tile_k * kernel_type.acc_type.parts**2 / each
-    loaded, loads, wanted = traffic(g)
+    loaded, loads, wanted = moved = traffic(g)
     read = wanted / (4 if instruction.d.threads == 1 else 1)  # Neighbours share a read.
-    # Multiply-adds take every issue slot, so each read, and each load with its address, holds them up.
-    slots = wanted / (16 * target.lanes) + 3 * loads if instruction.d.threads == 1 else 0
     pipes = (
-        (multiplies * instruction.cycles + slots) / min(PIPES_PER_UNIT, waves),
+        multiply_cycles(g, moved) / min(PIPES_PER_UNIT, waves),
         (read + loaded) / (4 * target.shared_banks),
         loaded / L2_BYTES_PER_CYCLE + 2 * loads,
         decoding_cycles(g) / min(PIPES_PER_UNIT, waves),

@@ -23,10 +23,20 @@ def traffic(g: CooperativeGeometry) -> Traffic:
         axis = plan.axis
         units = math.prod(g.stored_extent(name, each) for each in (axis, "k")) * solution.shared_parts
         loaded += units * g.kernel_type.tensors[name].dtype.bytes
-        loads += 0 if g.operands[name].by_engine else units / g.load_width(name) / g.target.lanes
-        held = units / g.operands[name].density if g.operands[name].is_widened else units
-        read += held * g.operands[name].shared_type.bytes * _sharers(g, axis)
+        loads += 0 if plan.by_engine else units / g.load_width(name) / g.target.lanes
+        held = units / plan.density if plan.is_widened else units
+        read += held * plan.shared_type.bytes * _sharers(g, axis)
     return Traffic(loaded, loads, read)
+
+
+def multiply_cycles(g: CooperativeGeometry, moved: Traffic) -> float:
+    """Return the cycles of one pipe that a chunk's multiplies take."""
+    solution, instruction, lanes = g.solution, g.instruction, g.target.lanes
+    each = instruction.m * instruction.n * instruction.k * instruction.blocks * max(1, lanes // instruction.d.threads)
+    multiplies = solution.tile_m * solution.tile_n * solution.tile_k * g.kernel_type.acc_type.parts**2 / each
+    # Multiply-adds take every issue slot, so each read, and each load with its address, holds them up.
+    slots = moved.read_bytes / (16 * lanes) + 3 * moved.loads if instruction.d.threads == 1 else 0
+    return float(multiplies * instruction.cycles + slots)
 
 
 def _sharers(g: CooperativeGeometry, axis: str) -> int:
@@ -48,12 +58,14 @@ def decoding_cycles(g: CooperativeGeometry) -> float:
     """Return the cycles of one vector pipe, to widen, expand and scale what the instruction cannot take as it is."""
     solution, operations = g.solution, 0.0
     for side in "ab" if g.kernel_type.is_encoded else ():
-        elements = solution.tile(g.operands[side].axis) * solution.tile_k
-        operations += elements * _decoding(g, side) * _sharers(g, g.operands[side].axis) if side in g.decodes else 0
-        operations += elements * _WIDENING * (g.kernel_type.tensors[side].dtype is not g.operands[side].shared_type)
-        operations += (
-            elements * _EXPANDING * _sharers(g, g.operands[side].axis) * (g.expands and side == g.kernel_type.sparse)
-        )
+        plan = g.operands[side]
+        elements = solution.tile(plan.axis) * solution.tile_k
+        if side in g.decodes:
+            operations += elements * _decoding(g, side) * _sharers(g, plan.axis)
+        if g.kernel_type.tensors[side].dtype is not plan.shared_type:
+            operations += elements * _WIDENING
+        if g.expands and side == g.kernel_type.sparse:
+            operations += elements * _EXPANDING * _sharers(g, plan.axis)
     if g.promotes:
         varying = sum(not g.operands[name].has_one_row for name in g.scales)
         each = max(1, varying) * (2 if any(scales.is_halved for scales in g.scales.values()) else 1)

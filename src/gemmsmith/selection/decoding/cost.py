@@ -9,7 +9,7 @@ from gemmsmith.problem import Problem
 from gemmsmith.problem.dtypes import E2M1, I4, I8, U4, U8
 from gemmsmith.problem.weights import rounds_scales
 from gemmsmith.selection.divisions import Division
-from gemmsmith.selection.memory_cost import dram_microseconds, tensor_bytes
+from gemmsmith.selection.memory_cost import dram_microseconds, overlapped, tensor_bytes
 from gemmsmith.selection.specialized.cost import resident_groups
 from gemmsmith.solution import Solution, SpecializedGeometry
 from gemmsmith.solution.operands.decoding import has_moderate_scales
@@ -65,11 +65,6 @@ def decoding_instructions(g: SpecializedGeometry) -> float:
     return count + (0 if kernel_type.order(side) else 5) + 256 / g.solution.tile_k
 
 
-def _overlapped(first: float, second: float, sharpness: float) -> float:
-    """Return the maximum of two times that overlap, but never perfectly."""
-    return float((first**sharpness + second**sharpness) ** (1 / sharpness))
-
-
 def microseconds(problem: Problem, g: SpecializedGeometry, chip: Chip) -> float:
     """Return the slowest of the busiest SM's instructions, DRAM, and the power that the multiplies draw."""
     solution, resident = g.solution, resident_groups(g, chip)
@@ -97,7 +92,8 @@ def microseconds(problem: Problem, g: SpecializedGeometry, chip: Chip) -> float:
 
     reads = dram_microseconds(problem, chip)
     drawn = groups * count * (POWER_SHARE * multiplying + DECODING_POWER * issued) / chip.compute_units / BURST_MHZ
-    slowest = _overlapped(_overlapped(busiest, drawn, POWER_SHARPNESS), reads, MEMORY_SHARPNESS)
+    computing = overlapped(busiest, drawn, sharpness=POWER_SHARPNESS)
+    slowest: float = overlapped(computing, reads, sharpness=MEMORY_SHARPNESS)
     slowest *= 1 + SHALLOW_RING * max(0, 4 - g.stages)
     parts = max(1 / rounds, 1) if solution.stream_k else solution.split_k * (solution.split_k > 1)
     dividing = DIVIDING_MICROSECONDS + parts * area / GATHERED_PER_MICROSECOND if parts else 0

@@ -116,9 +116,9 @@ def library_text(library: Library) -> str:
 def _facts(entry: Entry) -> str:
     """Times have no more digits than a timing does."""
     problem = entry.problem
-    text = f'"m": {problem.m}, "n": {problem.n}, "k": {problem.k}' + f', "batch": {problem.batch}' * (
-        problem.batch != 1
-    )
+    text = f'"m": {problem.m}, "n": {problem.n}, "k": {problem.k}'
+    if problem.batch != 1:
+        text += f', "batch": {problem.batch}'
     text += f', "basis": "{entry.basis}"'
     for key in _TIMES:
         if (time := getattr(entry, key)) and 0 < time < math.inf:

@@ -322,9 +322,8 @@ class CooperativeGeometry(Steps):
                 total += (rows if tensor.fastest == "k" else loads) * (2 - solution.buffer_load)
                 staged = (9 if side in AXIS_OF else 2) + loads * ceil_div(width * tensor.dtype.bytes, 4)
                 total += 0 if self.operands[side].is_copied else staged
-            if (
-                contraction := self.kernel_type.contraction
-            ):  # Each row's place in each padding, and the digits of a depth.
+            if contraction := self.kernel_type.contraction:
+                # These hold each row's place in each padding, and the digits of a depth.
                 total += 6 + rows * sum(padding.side == side for padding in contraction.padded)
             held = 1 if solution.ping_pong else min(1 + self.steps_ahead, self.steps)  # Steps in registers at once.
             if side in self.shared_sides and side not in AXIS_OF:

@@ -18,9 +18,8 @@ _SIZE_TESTS = {"Equal": "==", "GreaterThan": ">", "LessThan": "<", "Multiple": "
 
 
 def requirements(asked: Mapping[str, Any], fields: Mapping[str, Any], problem_type: ProblemType | None) -> Predicates:
-    if not (
-        problem_type and problem_type.batching == "list"
-    ):  # The host does not see a group's sizes, so its kernels take any.
+    # The host does not see a group's sizes, so its kernels take any.
+    if not (problem_type and problem_type.batching == "list"):
         yield from ((axis, "multiple", asked[name]) for axis, name in MULTIPLES.items() if asked.get(name, 1) > 1)
     whole = "k" * (not asked.get("LoopTail", True)) + "mn" * (asked.get("EdgeType") == "None")
     for axis in whole:

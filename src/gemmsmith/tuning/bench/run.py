@@ -45,9 +45,8 @@ def _random(shape: Sequence[int], dtype: str, column_major: bool = False) -> Any
     if not (element.is_floating_point or element.is_complex):
         values = (torch.randn(stored, device="cuda") * 32).round().clamp(-127, 127).to(element)
     else:
-        values = torch.randn(stored, device="cuda", dtype=torch.bfloat16 if element.itemsize == 1 else element).to(
-            element
-        )
+        drawn = torch.bfloat16 if element.itemsize == 1 else element
+        values = torch.randn(stored, device="cuda", dtype=drawn).to(element)
     return values.mT if column_major else values
 
 
