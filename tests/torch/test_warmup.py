@@ -11,7 +11,7 @@ import gemmsmith
 from gemmsmith.api.dispatch import needs
 from gemmsmith.api.dispatch.watching import watching
 from gemmsmith.api.functions import ROUTINES
-from gemmsmith.runtime import prepared, products
+from gemmsmith.runtime import cache, products
 from gemmsmith.tuning.build import warming
 
 torch = pytest.importorskip("torch")
@@ -35,7 +35,7 @@ class Small(nn.Module):
 def test_nothing_is_left_to_rank_or_compile_and_the_tables_are_kept(monkeypatch, capfd):
     model, ids = Small().eval(), torch.arange(27).reshape(3, 9) % 5
     monkeypatch.setattr(warming, "MOST_PROCESSES", 1)
-    monkeypatch.setattr(prepared, "compile_kernel", None)  # Only the other processes can compile.
+    monkeypatch.setattr(cache, "compile_kernel", None)  # Only the other processes can compile.
     gemmsmith.torch.warmup(model, max_tokens=40)
     assert "compiling" in capfd.readouterr().err
     ROUTINES.clear()
@@ -154,7 +154,7 @@ def test_training_after_warmup_ranks_and_compiles_nothing_and_is_right(monkeypat
     ours = gemmsmith.torch.swap(copy.deepcopy(stock).bfloat16())
     stock.load_state_dict(ours.state_dict())
     gemmsmith.torch.warmup(ours, max_tokens=400)
-    monkeypatch.setattr(prepared, "compile_kernel", None)
+    monkeypatch.setattr(cache, "compile_kernel", None)
     monkeypatch.setattr(products, "prepare", None)
     for tokens in (1, 2, 7, 64, 65, 129, 333, 400):
         x, results = torch.randn(tokens, 256, device="cuda").bfloat16(), []

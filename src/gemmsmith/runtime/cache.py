@@ -22,12 +22,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from gemmsmith import settings
-from gemmsmith.backends import CompiledKernel
+from gemmsmith.backends import CompiledKernel, compile_kernel
 from gemmsmith.backends.amdgpu.assembler import llvm_tool
 from gemmsmith.backends.ptx.toolkit import find_ptxas
 from gemmsmith.errors import Error, ToolError
-from gemmsmith.ir import Signature
+from gemmsmith.ir import Kernel, Signature
 from gemmsmith.problem.records import from_record, to_record
+from gemmsmith.runtime.device import KernelSource
 from gemmsmith.solution import Geometry
 from gemmsmith.targets import Target
 
@@ -119,6 +120,11 @@ def cached(key: str, target: Target, compile: Callable[[], CompiledKernel]) -> C
         _untrimmed[path.parent] = 0
         _trim(path.parent)
     return kernel
+
+
+def cached_source(key: str, target: Target, build: Callable[[], Kernel]) -> KernelSource:
+    """Return the kernel that `build` writes. It is compiled only if the cache lacks it."""
+    return KernelSource(key, build, lambda: cached(key, target, lambda: compile_kernel(build(), target)))
 
 
 def source_folder(key: str) -> Path:

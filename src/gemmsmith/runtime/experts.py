@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from gemmsmith import ir
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.backends import CompiledKernel, compile_kernel
 from gemmsmith.errors import Unsupported
 from gemmsmith.kernels import Argument, Launch, Launches, Ref
 from gemmsmith.kernels.description import AUXILIARY_THREADS
@@ -14,7 +13,7 @@ from gemmsmith.kernels.experts.routing import RoutingSizes, count_choices, place
 from gemmsmith.kernels.experts.sums import MOST_ROWS_IN_FLIGHT, RowSum, clear_ungrouped_rows, sum_rows
 from gemmsmith.problem import DType
 from gemmsmith.problem.problem import MAX_SIZE
-from gemmsmith.runtime.cache import cached
+from gemmsmith.runtime.cache import cached_source
 from gemmsmith.runtime.device import Device, Executable, KernelSource
 from gemmsmith.targets import MAX_ACCESS_BYTES, Target
 
@@ -32,10 +31,7 @@ def _source(write: Callable[..., None], target: Target, *form: Hashable) -> Kern
             write(*form)
         return builder.finish()
 
-    def compile() -> CompiledKernel:
-        return cached(key, target, lambda: compile_kernel(build(), target))
-
-    return KernelSource(key, build, compile)
+    return cached_source(key, target, build)
 
 
 def _bound(

@@ -7,12 +7,11 @@ from typing import Any
 
 from gemmsmith import settings
 from gemmsmith.arithmetic import ceil_div
-from gemmsmith.backends import CompiledKernel, compile_kernel
 from gemmsmith.errors import Unsupported
 from gemmsmith.kernels import MAIN, Launch, Launches, build_kernel, launches, roles
 from gemmsmith.kernels.auxiliary.whole_sums import as_compiled
 from gemmsmith.problem import Problem, Strides
-from gemmsmith.runtime.cache import cached, kernel_key
+from gemmsmith.runtime.cache import cached_source, kernel_key
 from gemmsmith.runtime.device import Addresses, Device, Executable, KernelSource, Scalars
 from gemmsmith.runtime.tuned import Tuned
 from gemmsmith.solution import Geometry, Solution, geometry
@@ -64,12 +63,7 @@ def kernel_sources(g: Geometry) -> dict[str, KernelSource]:
     shared = geometry(g.asked_type, g.solution.compiled_part(), g.target)
 
     def source(role: str) -> KernelSource:
-        key, build = kernel_key(shared, role), functools.partial(build_kernel, shared, role)
-
-        def compile() -> CompiledKernel:
-            return cached(key, g.target, lambda: compile_kernel(build(), g.target))
-
-        return KernelSource(key, build, compile)
+        return cached_source(kernel_key(shared, role), g.target, functools.partial(build_kernel, shared, role))
 
     return active_libraries().sources(shared) or {role: source(role) for role in roles(shared)}
 

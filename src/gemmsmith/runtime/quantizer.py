@@ -4,14 +4,13 @@ import functools
 from collections.abc import Mapping
 
 from gemmsmith.arithmetic import round_up, smaller
-from gemmsmith.backends import CompiledKernel, compile_kernel
 from gemmsmith.kernels import Argument, Launch, Launches, Ref
 from gemmsmith.kernels.description import WORKSPACE, tensor_arguments
 from gemmsmith.kernels.quantize.kernel import MAX_PEAKS, NOT_FINITE, build_quantizer, covered, tiles
 from gemmsmith.problem import Strides
 from gemmsmith.problem.dtypes import F32
 from gemmsmith.problem.quantization import Quantization
-from gemmsmith.runtime.cache import cached
+from gemmsmith.runtime.cache import cached_source
 from gemmsmith.runtime.device import KernelSource
 from gemmsmith.targets import Target
 
@@ -19,12 +18,7 @@ from gemmsmith.targets import Target
 @functools.lru_cache(maxsize=256)
 def quantizer_source(quantization: Quantization, target: Target, role: str) -> KernelSource:
     key = f"{target.id} {role} {quantization!r}"
-    build = functools.partial(build_quantizer, quantization, target, role)
-
-    def compile() -> CompiledKernel:
-        return cached(key, target, lambda: compile_kernel(build(), target))
-
-    return KernelSource(key, build, compile)
+    return cached_source(key, target, functools.partial(build_quantizer, quantization, target, role))
 
 
 def quantizer_kernels(quantization: Quantization, target: Target) -> dict[str, KernelSource]:
