@@ -14,12 +14,10 @@ import functools
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -135,8 +133,8 @@ def first_run(function, *arguments):
     for attempts_left in reversed(range(40)):
         try:
             return function(*arguments)
-        except torch.OutOfMemoryError:
-            if not attempts_left:
+        except Exception as failure:  # Inductor, cuBLAS and gemmsmith each raise a type of their own.
+            if not attempts_left or not any(sign in str(failure) for sign in ("out of memory", "ALLOC_FAILED")):
                 raise
         finally:
             torch.cuda.empty_cache()
@@ -242,15 +240,10 @@ def decoding(shape):
 
 
 def prompts(shape):
-    """`prompts.py` needs fresh processes, and prints the figures of two rows: these and `warmup`'s."""
+    """`prompts.py` starts fresh processes, which print `warmup`'s times and the percentiles."""
+    from prompts import cold_and_warm
 
-    def measure(seconds):
-        command = [sys.executable, Path(__file__).with_name("prompts.py"), "--layers", str(shape.layers)]
-        lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-        speed = next(line for line in lines if line.startswith("speed"))
-        return float(speed.split()[1].rstrip("x;")), "".join(f"\n    {line}" for line in lines)
-
-    return Comparison(measure, {})
+    return Comparison(lambda seconds: (cold_and_warm(shape.layers, 300), "the lines above have the rest"), {})
 
 
 class Row(NamedTuple):
@@ -324,7 +317,7 @@ def run_row(name, options, parent):
 
 
 def run_batch(names, options, context):
-    """Return whether every row ran."""
+    """Return the rows that did not run."""
     processes, pipes = [], {}
     for name in names:
         pipes[name], theirs = context.Pipe()
@@ -344,7 +337,7 @@ def run_batch(names, options, context):
                 del pipes[name]
     for process in processes:
         process.join()
-    return len(pipes) == len(names)
+    return [name for name in names if name not in pipes]
 
 
 def answers(pipe, seconds):
@@ -373,7 +366,8 @@ def main():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gemmsmith.torch", "torch._inductor.compile_fx", "transformers.modeling_utils"])
     batches = [names[start : start + options.jobs] for start in range(0, len(names), options.jobs)]
-    return int(False in [run_batch(batch, options, context) for batch in batches])
+    failed = [name for batch in batches for name in run_batch(batch, options, context)]
+    return f"These rows did not run: {' '.join(failed)}" if failed else 0
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import argparse
 import copy
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
@@ -40,7 +40,9 @@ def llama(layers: int):
         return LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
 
 
-def measure(layers: int, prompts: int) -> None:
+def measure(layers: int, prompts: int, cache: str) -> float | None:
+    os.environ["GEMMSMITH_CACHE"] = cache
+
     def prefill(model, ids):
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -58,7 +60,7 @@ def measure(layers: int, prompts: int) -> None:
         origin = "from the cache" if prompts else f"cold, on {len(os.sched_getaffinity(0))} cores"
         print(f"warmup {origin}: {time.perf_counter() - start:.2f} s", flush=True)
         if not prompts:
-            return
+            return None
         prefill(ours, ids)
         lengths = np.random.default_rng(0).lognormal(np.log(MEDIAN_TOKENS), SIGMA, prompts).clip(1, MAX_TOKENS)
         seconds, worst = {stock: [], ours: []}, 0.0
@@ -76,7 +78,17 @@ def measure(layers: int, prompts: int) -> None:
         print(f"{name:6} total {sum(seconds[model]):.3f} s, median {median:.2f} ms, p99 {p99:.2f} ms")
     p99_ratio = np.percentile(seconds[ours], 99) / np.percentile(seconds[stock], 99)
     print(f"speed {sum(seconds[stock]) / sum(seconds[ours]):.3f}x; p99 is {p99_ratio:.2f} of stock's")
-    print(f"the logits differ by at most {worst:.4f} of their norm")
+    print(f"the logits differ by at most {worst:.4f} of their norm", flush=True)
+    return sum(seconds[stock]) / sum(seconds[ours])
+
+
+def cold_and_warm(layers: int, prompts: int) -> float:
+    """Return the speed-up. This process must not have used the GPU, since it forks."""
+    with tempfile.TemporaryDirectory() as cache:
+        for count in (0, prompts):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                speed_up = process.submit(measure, layers, count, cache).result()
+    return speed_up
 
 
 def main() -> None:
@@ -84,14 +96,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--prompts", type=int, default=300)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as cache:
-        for prompts in (0, options.prompts):
-            os.environ["GEMMSMITH_CACHE"] = cache
-            process = multiprocessing.get_context("fork").Process(target=measure, args=(options.layers, prompts))
-            process.start()
-            process.join()
-            if process.exitcode:
-                sys.exit(process.exitcode)
+    cold_and_warm(options.layers, options.prompts)
 
 
 if __name__ == "__main__":
