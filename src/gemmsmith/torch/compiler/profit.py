@@ -30,6 +30,7 @@ SHORT_ROWS, SHORT_LEAD = 256, 0.1  # Up to so many rows, Hopper's kernels save t
 # What the host spends on an operator beyond Inductor's calls of cuBLAS: without a backward pass, and with one.
 BLOCK_HOST_TIME, LOSS_HOST_TIME = (10, 40), (300, 400)
 MOST_EMULATED_WORK = EMULATED_WORK // 64
+_ALIGNED_COLUMNS = 8
 # How many times the hidden activations are not read or written: without a backward pass, and with one.
 _SAVED_PASSES = {"linear": (2, 0), "mlp": (2, 3), "gated": (4, 4), "packed": (4, 4)}
 # The same for logits that only the loss uses, and for those that are returned. The latter's gradient is zeros.
@@ -68,6 +69,9 @@ def is_expected_to_win(block: Block, *, is_captured: bool) -> bool:
     hidden = weights[-1][1] if block.kind != "linear" else weights[0][0]
     saved = hidden * (_SAVED_PASSES[block.kind][trains] if block.activation else 0)
     saved += weights[-1][0] * (block.residual is not None)
+    is_returned = any(user.op == "output" for user in block.nodes[-1].users)
+    if is_returned and not trains and weights[-1][0] % _ALIGNED_COLUMNS:  # Inductor pads it, and then copies it back.
+        saved += 2 * weights[-1][0]
     host_time = 0 if is_captured else BLOCK_HOST_TIME[trains]
     work = Work(rows=_rows(x), weights=weights, trains=trains, saved_elements=saved, host_time=host_time)
     return _wins(work, result, (torch.float16, torch.bfloat16))
