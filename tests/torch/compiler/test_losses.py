@@ -53,7 +53,7 @@ def results_and_gradients(function, leaves, target, differentiated):
 @pytest.mark.parametrize("function", [returning_logits, capped, loss_alone])
 def test_the_head_and_its_loss_are_fused_and_returned_logits_keep_their_gradient(function):
     leaves, target = operands()
-    compiled = torch.compile(function, backend=without_inductor, fullgraph=True, dynamic=function is loss_alone)
+    compiled = torch.compile(function, backend=without_inductor, fullgraph=True)
     for differentiated in (1, 2):
         actual, expected = (
             results_and_gradients(each, leaves, target, differentiated) for each in (compiled, function)
@@ -62,6 +62,24 @@ def test_the_head_and_its_loss_are_fused_and_returned_logits_keep_their_gradient
     with profiled() as operators:
         compiled(*leaves, target)[-1].add_(1)
     assert operators[FUSED] == 1
+
+
+def test_two_heads_under_autocast_with_open_sizes_and_without_gradients():
+    def function(x, weight, bias, target):
+        with torch.autocast("cpu", torch.bfloat16):
+            return *returning_logits(x, weight, bias, target), *returning_logits(x, weight.flip(0), bias, target)
+
+    leaves, target = operands()
+    compiled = torch.compile(function, backend=without_inductor, fullgraph=True, dynamic=True)
+    results = [results_and_gradients(each, leaves, target, 4) for each in (compiled, function)]
+    with torch.no_grad():
+        results = [(*known, *each(*leaves, target)) for known, each in zip(results, (compiled, function), strict=True)]
+        with profiled() as operators:
+            compiled(*leaves, target)
+    assert operators[FUSED] == 2
+    for actual, expected in zip(*results, strict=True):
+        assert actual.dtype == expected.dtype
+        assert relative_error(actual, expected) < 2**-6
 
 
 def with_z_loss(logits, target):

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from gemmsmith.torch.cross_entropy import REDUCTIONS
 from gemmsmith.torch.fusion.affine import Affine, affine_at
 from gemmsmith.torch.fusion.blocks import can_move
 from gemmsmith.torch.fusion.nodes import argument, example, operation
@@ -41,8 +42,9 @@ class Loss(NamedTuple):
 
 
 def losses_in(graph: Graph) -> list[Loss]:
+    """List them from the last, so that each one's inputs are still in the graph when it is replaced."""
     heads = {layer.result: layer for node in graph.nodes if (layer := affine_at(node))}
-    found = (_loss_at(node, heads) for node in graph.nodes if node.target is functional.cross_entropy)
+    found = (_loss_at(node, heads) for node in reversed(graph.nodes) if node.target is functional.cross_entropy)
     return [loss for loss in found if loss and can_move(loss.nodes)]
 
 
@@ -51,6 +53,7 @@ def _loss_at(node: Node, heads: dict[Node, Affine]) -> Loss | None:
     options = {name: given.pop(name) for name in ("ignore_index", "reduction", "label_smoothing")}
     steps, target = [given.pop("input")], given.pop("target")
     is_usual = all(value is None for value in given.values()) and not any(isinstance(x, Node) for x in options.values())
+    is_usual &= options["reduction"] in REDUCTIONS
     if not is_usual or example(steps[0]).ndim != 2 or example(target).dtype != torch.int64:
         return None
     while steps[0] not in heads:
