@@ -129,10 +129,8 @@ def _nothing(w: Writer, op: Op) -> None:
 @lowers("multiply")
 def _multiply(w: Writer, op: Op) -> None:
     instruction, (acc, a, b) = op.attrs["instruction"], op.args
-    groups = [w.registers(acc), w.word_registers(a), w.word_registers(b)]
-    if is_double := instruction.acc_type.bits == 64:
-        groups = [[w.compute("d", "mov.b64", vector(g[i : i + 2])) for i in range(0, len(g), 2)] for g in groups]
-    total, x, y = groups
+    is_double = instruction.acc_type.bits == 64
+    total, x, y = map(w.wide_registers if is_double else w.word_registers, (acc, a, b))
     if instruction.mnemonic:
         w.emit(instruction.mnemonic, vector(total), vector(x), vector(y), vector(total))
     elif instruction.acc_type is F16:
@@ -140,5 +138,5 @@ def _multiply(w: Writer, op: Op) -> None:
     else:
         opcode = "mad.lo.s32" if instruction.acc_type.kind == "int" else f"fma.rn.{instruction.acc_type.name}"
         w.emit(opcode, total[0], x[0], y[0], total[0])
-    for index, double in enumerate(total if is_double else ()):
+    for index, double in enumerate(total if is_double and not w.has_wide_registers(acc) else ()):
         w.emit("mov.b64", vector(w.registers(acc)[2 * index : 2 * index + 2]), double)

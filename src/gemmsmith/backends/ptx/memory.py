@@ -6,6 +6,7 @@ from gemmsmith.backends.ptx.writer import Writer, lowers, vector
 from gemmsmith.ir import F32, F64, I32, I64, WINDOW, Op
 
 _SHAPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_WIDE_SHAPES = {8: "b64", 16: "v2.b64"}
 # Not `.nc` for constant data: ptxas moves such loads freely, past the wait for an earlier kernel too.
 _CACHE = {"": "global", "constant": "global", "streaming": "global.cs", "coherent": "relaxed.gpu.global"}
 
@@ -81,7 +82,8 @@ def _fence(w: Writer, op: Op) -> None:
 @lowers("load_shared")
 def _load_shared(w: Writer, op: Op) -> None:
     address = w.shared(op.args[0], op.attrs["offset"])
-    w.emit(f"ld.shared.{_SHAPES[op.attrs['size']]}", data(w.registers(op.results[0])), f"[{address}]")
+    shapes = _WIDE_SHAPES if w.has_wide_registers(op.results[0]) else _SHAPES
+    w.emit(f"ld.shared.{shapes[op.attrs['size']]}", data(w.registers(op.results[0])), f"[{address}]")
 
 
 @lowers("store_shared")

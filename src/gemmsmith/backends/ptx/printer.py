@@ -1,6 +1,7 @@
 """A kernel as PTX text: its entry, its control flow, and a rule for every other operation."""
 
 from gemmsmith.backends.ptx import arithmetic, asynchronous, memory, pairs
+from gemmsmith.backends.ptx.doubles import held_as_doubles
 from gemmsmith.backends.ptx.writer import REGISTER_TYPES, RULES, Writer, lowers
 from gemmsmith.ir import Block, Kernel, Op, Param
 from gemmsmith.targets import Target
@@ -22,7 +23,7 @@ def _declaration(param: Param) -> str:
 
 
 def print_ptx(kernel: Kernel, target: Target) -> str:
-    w, signature = Writer(target), kernel.signature
+    w, signature = Writer(target, held_as_doubles(kernel.body)), kernel.signature
     _print_block(w, kernel.body, "")
     lines = [
         *(f"// {line}" for line in kernel.header),
