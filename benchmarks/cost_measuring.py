@@ -11,13 +11,13 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from cost_problems import random_problems
+from cost_problems import LONG_FLOPS, known_problems, long_problems, random_problems
 from cost_timings import TARGET, VERSION
 
 from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import dense_problem
-from gemmsmith.problem.dtypes import BF16, E4M3
+from gemmsmith.problem.dtypes import BF16
 from gemmsmith.problem.epilogue.function import SECOND_HALF
 from gemmsmith.problem.records import to_record
 from gemmsmith.runtime import open_device
@@ -25,38 +25,42 @@ from gemmsmith.runtime.prepared import kernel_sources, prepare_solution
 from gemmsmith.runtime.scalars import scalar_arguments
 from gemmsmith.selection import estimate_microseconds, ranked
 from gemmsmith.selection.memory_cost import tensor_bytes
+from gemmsmith.selection.ranking import _buildable
 from gemmsmith.solution import geometry
-from gemmsmith.tuning.bench.suites import suite_rows
 from gemmsmith.tuning.workers.periodic import uneven_ends
-from gemmsmith.tuning.workers.timing import SpacedGraphs, calls_per_graph, interleaved_medians, sets_needed
+from gemmsmith.tuning.workers.timing import SpacedGraphs, calls_per_graph, sets_needed
 
 FITTING_SEED = 1
 HELD_OUT_EVERY = 6  # Of the random shapes. The fit never sees these.
-TIMING_PROCESSES = 6  # One times while the others bind and capture.
-GRAPH_MICROSECONDS = 400
-POOL_BYTES = 4 << 30  # For outputs, and for each type of input.
+TIMING_PROCESSES = 5  # One times while the others bind and capture.
+SHORT, LONG = (400, 3), (1200, 6)  # The microseconds of each graph, and the rounds.
+POOL_BYTES = 2_250_000_000  # For each type of input. Those in bf16 have twice as much, and so do the outputs.
 MOST_ROWS, CHOICES = 2**20, 8  # Of a gathered operand, and the times that it names each row.
 PATTERN = 1_000_003 * 16  # Random values, which are repeated through a pool.
 
 
-def _problems(count):
+def _problems(short, long):
     """Each with whether it is held out."""
-    known = [
-        row.problem for row in suite_rows() if row.suite in ("dense", "layouts", "fused", "fp8", "batched", "grouped")
-    ]
-    known += [dense_problem(4096, 4096, k, E4M3, scaling=("1x128", "128x128")) for k in (2048, 8192)]
-    drawn = random_problems(FITTING_SEED, count)
-    return [(each, False) for each in known] + [(each, i % HELD_OUT_EVERY == 0) for i, each in enumerate(drawn)]
+    drawn = [*random_problems(FITTING_SEED, short), *long_problems(FITTING_SEED, long)]
+    held_out = [number % HELD_OUT_EVERY == 0 for count in (short, long) for number in range(count)]
+    return [*((each, False) for each in known_problems()), *zip(drawn, held_out, strict=True)]
 
 
 def _candidates(problem):
     """The model's favourites, and a sample of the runners-up. A type that few problems share gets fewer."""
-    usual = ranked(problem, TARGET, None, {"loop": "copy_engine"})
-    if problem.type != dense_problem(64, 64, 64, BF16).type:
-        best = usual[:8]
+    usual, broad = (ranked(problem, TARGET, None, {"loop": "copy_engine"}, broad=each) for each in (False, True))
+    chance, is_common = random.Random(repr(problem)), problem.type == dense_problem(64, 64, 64, BF16).type
+    is_plain = not (problem.type.epilogue.function or problem.type.ragged_axis)
+    if problem.flops >= LONG_FLOPS[0]:
+        forms = {g.solution for g in _buildable(problem.type, TARGET, (), False)}
+        whole = [each for each in broad if replace(each, mapping=8) in forms]
+        divided = [each for each in broad if (each.stream_k or each.split_k > 1) and each.tile_m * each.tile_n >= 2**15]
+        runners_up = chance.sample(whole[10:20], min(2, len(whole[10:])))
+        best = [*usual[:2], *whole[:10], *runners_up, *divided[: 2 * is_plain], *broad[: 6 * is_common]]
+    elif is_common:
+        best = [*usual[:5], *broad[:32], *chance.sample(broad[32:160], min(16, len(broad[32:])))]
     else:
-        broad = ranked(problem, TARGET, None, {"loop": "copy_engine"}, broad=True)
-        best = [*usual[:5], *broad[:32], *random.Random(repr(problem)).sample(broad[32:160], min(16, len(broad[32:])))]
+        best = usual[:8]
     return [each for each in dict.fromkeys(best) if not (each.pack_a or each.pack_b)]
 
 
@@ -72,19 +76,25 @@ class _Pools:
         self.lock, self.stack, self.device = lock, ExitStack(), open_device("sm_90a", "cuda")
         self.stream = self.stack.enter_context(self.device.stream())
         self.graphs = SpacedGraphs(self.device, self.stream, self.stack)
-        self.outputs = self.stack.enter_context(self.device.allocation(POOL_BYTES))
+        self.sizes = {}
+        self.outputs = self._allocated(2 * POOL_BYTES)
         self.offsets = self.stack.enter_context(self.device.allocation(4096))
         self.rows = self.stack.enter_context(self.device.allocation(4 * MOST_ROWS))
         self.inputs = cache(self._random)
 
+    def _allocated(self, size):
+        start = self.stack.enter_context(self.device.allocation(size))
+        self.sizes[start] = size
+        return start
+
     def _random(self, dtype):
         from cuda.bindings import driver
 
-        start = self.stack.enter_context(self.device.allocation(POOL_BYTES))
+        start = self._allocated(POOL_BYTES * (2 if dtype is BF16 else 1))
         pattern = np.random.default_rng(0).standard_normal(PATTERN // dtype.bytes, np.float32).astype(dtype.numpy)
         with self.lock:
             self.device.upload(start, pattern.ctypes.data, PATTERN)
-            for at in range(PATTERN, POOL_BYTES - PATTERN, PATTERN):
+            for at in range(PATTERN, self.sizes[start] - PATTERN, PATTERN):
                 driver.cuMemcpyDtoD(start + at, start, PATTERN)
             self.device.synchronize()
         return start
@@ -105,7 +115,7 @@ class _Pools:
                 addresses[name] = pool + taken.get(pool, 0)
                 taken[pool] = taken.get(pool, 0) + sizes[name]
             addresses[SECOND_HALF] = addresses["b"] + problem.places * problem.dense_strides("b").n
-        assert max(taken.values()) <= POOL_BYTES
+        assert all(size <= self.sizes[pool] for pool, size in taken.items())
         return sets
 
     def timers(self, problem, solutions, microseconds):
@@ -124,9 +134,16 @@ class _Pools:
         return {solution: timer(solution) for solution in solutions}
 
     def times(self, problem, solutions):
-        timers = self.timers(problem, solutions, GRAPH_MICROSECONDS)
+        """The clock drifts from round to round, so each time is first taken relative to its round's."""
+        microseconds, rounds = LONG if problem.flops >= LONG_FLOPS[0] else SHORT
+        timers = list(self.timers(problem, solutions, microseconds).values())
+        times, chance = np.zeros((rounds, len(timers))), np.random.default_rng(0)
         with self.lock:
-            return interleaved_medians(timers, 3)
+            for row in times:
+                for index in chance.permutation(len(timers)):
+                    row[index] = timers[index]()
+        pace = np.median(times / np.median(times, axis=0), axis=1, keepdims=True)
+        return dict(zip(solutions, np.median(times / pace, axis=0).tolist(), strict=True))
 
 
 _pools = None
@@ -141,8 +158,7 @@ def _time(job):
     return job, _pools.times(*job[:2]), _pools.device.chip
 
 
-def compiled_jobs(count):
-    problems = _problems(count)
+def compiled_jobs(problems):
     with multiprocessing.Pool() as pool:
         candidates = pool.map(_candidates, [problem for problem, _ in problems], 2)
         kernels = list(
@@ -156,10 +172,13 @@ def compiled_jobs(count):
     ]
 
 
-def measure(path, count="400", seconds="300"):
-    """It stops after that many seconds of timing, and keeps what it has."""
-    jobs, kernels, entries = [job for job in compiled_jobs(int(count)) if job[1]], {}, []
-    deadline = time.monotonic() + float(seconds)
+def measure(path, short="330", long="240", seconds="300"):
+    time_jobs(path, compiled_jobs(_problems(int(short), int(long))), float(seconds))
+
+
+def time_jobs(path, jobs, seconds):
+    """It stops after that many seconds, and keeps what it has."""
+    jobs, kernels, entries, deadline = [job for job in jobs if job[1]], {}, [], time.monotonic() + seconds
     with multiprocessing.Pool(TIMING_PROCESSES, _start_timing, (multiprocessing.Lock(),)) as pool:
         for (problem, _, is_held_out), times, chip in pool.imap_unordered(_time, jobs):  # noqa: B007
             rows = [

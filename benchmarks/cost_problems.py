@@ -14,8 +14,18 @@ import numpy as np
 import gemmsmith
 from gemmsmith.problem import Epilogue, Tensor, dense_problem
 from gemmsmith.problem.dtypes import BF16, E4M3
+from gemmsmith.selection.memory_cost import tensor_bytes
+from gemmsmith.tuning.bench.suites import suite_rows
 
-MOST_FLOPS = 2**40
+LONG_FLOPS = (2**34, 2**40)  # From about 30 microseconds to 1.6 ms.
+MOST_BYTES = 1_500_000_000  # Of a long problem's tensors.
+LINEAR_LAYERS = (  # Tokens, outputs and inputs.
+    *((4096, outputs, 4096) for outputs in (1024, 4096, 14336, 128256)),
+    (4096, 4096, 14336),
+    (50432, 3072, 768),
+    (8192, 50304, 768),
+)
+WIDTHS = (768, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 9216, 11008, 14336, 28672)
 
 
 def random_problems(seed, count):
@@ -89,3 +99,45 @@ def expert_problems(rows, width, hidden, groups):
         "experts up gradient": (2 * hidden, width, rows),
     }
     return {name: layer_problem(name, *each, groups) for name, each in sizes.items()}
+
+
+def _drawn_layer(chance):
+    """The three plain products come three times as often as each other kind."""
+    kinds = [name for name in layer_products() if not name.startswith("experts")]
+    name = chance.choice([*kinds, *kinds[:3] * 2])
+    tokens = chance.choice([2 ** chance.randint(10, 15), 64 * round(2 ** chance.uniform(4, 9.5))])
+    outputs, inputs = chance.choice(WIDTHS), chance.choice(WIDTHS)
+    return layer_problem(name, *((outputs, inputs, tokens) if name == "weight gradient" else (tokens, outputs, inputs)))
+
+
+def _drawn_experts(chance):
+    groups, width = 2 ** chance.randint(3, 8), chance.choice((1024, 1536, 2048, 2880, 4096, 7168))
+    rows, hidden = groups * 64 * round(2 ** chance.uniform(0, 5.5)), chance.choice((256, 512, 768, 1024, 1408, 2048))
+    return chance.choice([*expert_problems(rows, width, hidden, groups).values()])
+
+
+def long_problems(seed, count):
+    """Two in five are products of a layer of experts."""
+    chance, problems = random.Random(seed), []
+    while len(problems) < count:
+        problem = _drawn_layer(chance) if len(problems) % 5 % 3 else _drawn_experts(chance)
+        size = sum(tensor_bytes(problem, name) for name in problem.type.tensors)
+        if LONG_FLOPS[0] <= problem.flops <= LONG_FLOPS[1] and size <= MOST_BYTES:
+            problems.append(problem)
+    return problems
+
+
+def known_problems():
+    """The suites' rows, and the products of Llama-8B's, ViT-B's and Qwen3-30B's layers."""
+    known = [row.problem for row in suite_rows(["dense", "layouts", "fused", "fp8", "batched", "grouped"])]
+    for tokens, outputs, inputs in LINEAR_LAYERS:
+        known += [
+            layer_problem("forward", tokens, outputs, inputs),
+            layer_problem("input gradient", tokens, inputs, outputs),
+            layer_problem("weight gradient", outputs, inputs, tokens),
+        ]
+    known += [layer_problem("swiglu", 4096, 28672, 4096), layer_problem("swiglu gradient", 4096, 14336, 4096)]
+    known += [layer_problem(name, 4096, 4096, k) for name in ("residual", "fp8") for k in (4096, 14336)]
+    for sizes in ((65536, 2048, 768, 128), (196608, 1536, 256, 128), (32768, 4096, 1024, 16)):
+        known += expert_problems(*sizes).values()
+    return list(dict.fromkeys(known))

@@ -24,4 +24,5 @@ def is_worth_streaming(tiles: Any, chunks: Any, workers: Any, least_gain: float)
 
 def split(solution: Solution, slices: int) -> Fields:
     """With every tile in flight at once the operands are read once, and L2 is better spent on the partial sums."""
-    return {"split_k": slices, **({"store": "remap", "evict_first": "ab"} if solution.store == "bulk" else {})}
+    for_partial_sums = {"store": "remap", "store_in_loop": False, "evict_first": "ab"}
+    return {"split_k": slices, **(for_partial_sums if solution.store == "bulk" else {})}

@@ -12,6 +12,8 @@ from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.geometry import specialized_instructions
 from gemmsmith.targets import MatrixInstruction, Target
 
+HOLDING_AREA = 128 * 128  # Smaller tiles are for launches of one round, which have no next tile to store under.
+
 Cluster = tuple[int, int, int]  # Along the rows, the columns and K.
 
 
@@ -198,4 +200,7 @@ def _variations(
             shape["warm_chunks"] = 3
     stores = ("direct",) if form.skinny else ("bulk", "remap", "direct")
     for width, store in product((columns, columns // 2) if columns % 16 == 0 else (columns,), stores):
-        yield {**shape, "instruction": (64, width, depth, 1), "store": store}
+        fields = {**shape, "instruction": (64, width, depth, 1), "store": store}
+        if store == "bulk" and not form.ping_pong and form.rows * form.columns >= HOLDING_AREA:
+            yield fields | {"store_in_loop": True}
+        yield fields

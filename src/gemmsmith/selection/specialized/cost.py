@@ -61,7 +61,6 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     fit, d = fitted(), demands(t, s)
     time, shares = bounded(t, s, d, fit.rates)
     correction = fit.correction(shares | features(t, s, d, time)) if fit.is_of(chip) else 0
-    correction = correction * (1 - s.is_ragged)  # Too few groups of rows were timed for it to know them.
     floor = np.log(np.maximum(DRAM_READ_SHARE * s.dram_microseconds, _out_of_step(s, d, time)) + 1e-9)
     corrected = np.logaddexp(100 * (np.log(time) + correction), 100 * floor) / 100
     return np.exp(corrected + IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1)))
@@ -88,16 +87,18 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
         "multiplying": multiplying + r.promotion * t.promotion + r.lone_promotion * alone + r.scale * t.scales,
         "turning": (r.stage_turn + r.box_turn * t.boxes) / d.together,
         "ingesting": r.ingest * d.landed,
-        "issuing": r.issue * d.own_requests,
+        "issuing": r.issue * d.own_requests + r.gather * t.gathered,
         "l2": r.l2 * requests * d.busy_units,
         "latency": (r.latency + r.refill * d.landed) / (t.stages - 1) / d.together,
     }
     stage = _slowest(*in_stage.values(), sharpness=r.sharpness) * (1 + r.sharing * (t.cluster_m * t.cluster_n > 1))
     slowness = fitted().card.clock_ghz / s.clock_ghz  # Of all that happens on the chip.
     tile = slowness * d.chunks * stage
-    ending = slowness * _ending(t, d, r)
+    storing, computing = (slowness * part for part in _ending(t, d, r))
+    ending = storing + computing
     hidden = _slowest(tile, (tile + ending) / 2, sharpness=r.sharpness)
-    between = t.hides_stores * hidden + (1 - t.hides_stores) * (tile + ending)
+    exposed = storing / (1 + r.held * t.held_share) + computing + r.restart * (t.held_share == 0) + r.walk * s.is_ragged
+    between = t.hides_stores * hidden + (1 - t.hides_stores) * _slowest(tile + exposed, ending, sharpness=r.sharpness)
     busiest = tile + (d.rounds - 1) * (between * (d.rounds >= 1) + tile * (d.rounds < 1))
 
     hinted = (d.rereads_long <= 1) * d.evicts_long
@@ -125,12 +126,13 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
     return time, shares | {f"{name}, of the time": part / time for name, part in in_launch.items()}
 
 
-def _ending(t: Traits, d: Demands, r: Rates) -> Any:
-    """From a tile's last multiply to its last store."""
+def _ending(t: Traits, d: Demands, r: Rates) -> tuple[Any, Any]:
+    """Return the time from a tile's last multiply to its last store: that of storing, and all the rest."""
     area, staged = t.tile_m * t.tile_n, r.remap * t.remaps + r.narrow_store * (t.narrow_boxes - 1)
     storing = d.stored * (r.store + r.direct_store * t.stores_directly + staged * (1 - t.stores_directly))
     computing = r.epilogue_step * t.epilogue_steps * area / 1000 / t.cluster_k * (1 - t.has_finishing)
-    return (storing + computing) * 2 / t.workers + r.exchange * (t.cluster_k > 1) * area * 4 / KIB
+    computing = computing + r.unstaged * t.unstaged * (1 - t.has_finishing)
+    return storing * 2 / t.workers, computing * 2 / t.workers + r.exchange * (t.cluster_k > 1) * area * 4 / KIB
 
 
 def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
@@ -159,6 +161,11 @@ def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
         **_named(t, "has_finishing", "meets"),
         "promotes": t.promotion > 0,
         "is_ragged": s.is_ragged,
+        "is_ragged_k": s.is_ragged_k,
+        "gathers": t.gathered > 0,
+        "held_share": t.held_share,
+        "log epilogue_steps": np.log(1 + t.epilogue_steps),
+        "operand reads for each multiply": t.operand_reads / t.multiply,
         "requests for each byte landed": d.requests / d.landed,
     }
 

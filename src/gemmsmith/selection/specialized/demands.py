@@ -53,12 +53,15 @@ class Traits(NamedTuple):
     bytes_a: Any
     bytes_b: Any
     boxes: Any
+    gathered: Any  # KiB that threads copy.
     # One tile.
     stored: Any
     stores_directly: Any
     remaps: Any
     narrow_boxes: Any
     epilogue_steps: Any
+    held_share: Any  # Of its results, which wait in registers for the next tile's main loop.
+    unstaged: Any  # KiB of matrices that the epilogue reads straight into registers.
     # Dividing K.
     has_finishing: Any
     meets: Any
@@ -87,15 +90,23 @@ def traits(g: SpecializedGeometry) -> Traits:
         bytes_a=g.boxes("a").size / KIB,
         bytes_b=g.boxes("b").size / KIB,
         boxes=g.boxes("a").columns + g.boxes("b").columns,
+        gathered=g.boxes(g.gathered).size / KIB if g.gathered else 0,
         stored=area * sum(_store_price(g, name) for name in kernel_type.tensors) / KIB,
         stores_directly=solution.store == "direct",
         remaps=solution.store == "remap",
         narrow_boxes=len(g.box_columns) * 64 / g.store_span if g.bulk_outputs else 64 / math.gcd(64, instruction.n),
         epilogue_steps=_steps_per_sum(kernel_type.epilogue),
+        held_share=min(g.held_words / g.result_words, 1) if solution.store_in_loop else 0,
+        unstaged=area * sum(_store_price(g, name) for name in _unstaged_inputs(g)) / KIB,
         has_finishing=g.has_finishing_kernel,
         meets=solution.meets_in_kernel,
         is_stream_k=solution.stream_k > 0,
     )
+
+
+def _unstaged_inputs(g: SpecializedGeometry) -> list[str]:
+    staged = {name for name, _ in g.staged_inputs}
+    return [name for name in g.kernel_type.epilogue.program.inputs if name not in staged]
 
 
 def _store_price(g: SpecializedGeometry, name: str) -> float:
@@ -124,6 +135,7 @@ class Sizes(NamedTuple):
     k: Any
     batch: Any
     is_ragged: Any
+    is_ragged_k: Any
     straddles_a: Any  # Its lines lie across cache lines, which doubles the requests.
     straddles_b: Any
     split_k: Any
@@ -210,6 +222,7 @@ def sizes(problem: Problem, g: SpecializedGeometry, units: int, dram_microsecond
         (
             *shape,
             g.kernel_type.ragged_axis == "m",
+            g.kernel_type.ragged_axis == "k",
             *straddles,
             *division,
             units,

@@ -35,6 +35,7 @@ class Rates(NamedTuple):
     box_turn: Any
     ingest: Any
     issue: Any
+    gather: Any
     l2: Any
     latency: Any
     refill: Any
@@ -45,6 +46,10 @@ class Rates(NamedTuple):
     remap: Any
     narrow_store: Any
     epilogue_step: Any
+    unstaged: Any
+    held: Any
+    restart: Any
+    walk: Any
     exchange: Any
     finishing: Any
     partials: Any

@@ -84,7 +84,7 @@ def _prices(
         has_room = 2 * s.units * t.occupancy * t.tile_m * t.tile_n * 4 <= workspace_bytes
         slices, is_bulk = deepest_split(*counts), 1 - t.remaps - t.stores_directly
         hints = {name: np.maximum(getattr(t, name), is_bulk) for name in ("remaps", "evicts_a", "evicts_b")}
-        split = t._replace(has_finishing=np.ones(1), **hints)
+        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), **hints)
         tables["split_k"] = _where(
             has_room & (slices > 1) & (t.hides_stores == 0), split, s._replace(split_k=slices), chip
         )

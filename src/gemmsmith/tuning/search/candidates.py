@@ -95,9 +95,11 @@ def _changes(problem: Problem, s: Solution) -> Iterator[dict[str, Any]]:
         yield {"split_algorithm": other}
     if s.stream_k:
         yield {"stream_k_rounds": 1 - min(s.stream_k_rounds, 1)}
-    yield from ({"store": store} for store in ("bulk", "remap", "direct"))
+    yield from ({"store": store, "store_in_loop": False} for store in ("bulk", "remap", "direct"))
+    if s.store == "bulk":
+        yield {"store_in_loop": True}
     yield from _loop_changes(s)
-    yield {"persistent": not s.persistent}
+    yield {"persistent": not s.persistent, "store_in_loop": False}
     yield {"serpentine": s.serpentine != has_bands}
     yield from ({"mapping": width} for width in (8, -4, 1, 32) if has_bands)
 
