@@ -17,7 +17,7 @@ from cost_timings import TARGET, VERSION
 from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import dense_problem
-from gemmsmith.problem.dtypes import BF16
+from gemmsmith.problem.dtypes import BF16, E4M3
 from gemmsmith.problem.epilogue.function import SECOND_HALF
 from gemmsmith.problem.records import to_record
 from gemmsmith.runtime import open_device
@@ -34,7 +34,7 @@ FITTING_SEED = 1
 HELD_OUT_EVERY = 6  # Of the random shapes. The fit never sees these.
 TIMING_PROCESSES = 5  # One times while the others bind and capture.
 SHORT, LONG = (400, 3), (1200, 6)  # The microseconds of each graph, and the rounds.
-POOL_BYTES = 2_250_000_000  # For each type of input. Those in bf16 have twice as much, and so do the outputs.
+POOL_BYTES = {BF16: 4_500_000_000, E4M3: 2 << 30, None: 1 << 29}  # Of each type of input. Outputs have bf16's.
 MOST_ROWS, CHOICES = 2**20, 8  # Of a gathered operand, and the times that it names each row.
 PATTERN = 1_000_003 * 16  # Random values, which are repeated through a pool.
 
@@ -77,7 +77,7 @@ class _Pools:
         self.stream = self.stack.enter_context(self.device.stream())
         self.graphs = SpacedGraphs(self.device, self.stream, self.stack)
         self.sizes = {}
-        self.outputs = self._allocated(2 * POOL_BYTES)
+        self.outputs = self._allocated(POOL_BYTES[BF16])
         self.offsets = self.stack.enter_context(self.device.allocation(4096))
         self.rows = self.stack.enter_context(self.device.allocation(4 * MOST_ROWS))
         self.inputs = cache(self._random)
@@ -90,7 +90,7 @@ class _Pools:
     def _random(self, dtype):
         from cuda.bindings import driver
 
-        start = self._allocated(POOL_BYTES * (2 if dtype is BF16 else 1))
+        start = self._allocated(POOL_BYTES.get(dtype, POOL_BYTES[None]))
         pattern = np.random.default_rng(0).standard_normal(PATTERN // dtype.bytes, np.float32).astype(dtype.numpy)
         with self.lock:
             self.device.upload(start, pattern.ctypes.data, PATTERN)
