@@ -1,13 +1,15 @@
-"""Fits the warp-specialised cost model to a card's timings, and judges it on shapes that it has never seen.
+"""Fits the warp-specialised cost model to cards' timings, and judges it on shapes that it has never seen.
 
 python benchmarks/cost_model.py fit                       # Needs PyTorch, and no GPU. Rewrites fit.json.
-python benchmarks/cost_model.py measure timings.json      # Needs the GPU: about three minutes. Then `fit timings.json`.
+python benchmarks/cost_model.py measure card.json         # Needs the GPU for three minutes. Put it in timings/.
 python benchmarks/cost_model.py judge                     # Needs the GPU: untuned against tuned, on 40 shapes.
 """
 
 import json
 import sys
 import tempfile
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -24,22 +26,36 @@ from gemmsmith.selection.specialized import fit as model
 from gemmsmith.selection.specialized.demands import demands
 from gemmsmith.tuning.workers.timing import Workbench, interleaved_medians
 
-TIMINGS = Path(__file__).with_name("timings") / "h100.json"
+TIMINGS = sorted(Path(__file__).with_name("timings").glob("*.json"))
 JUDGING_SEED = 2
-HIDDEN, STEPS, DECAY = 48, 2000, 0.2
+NETWORKS, HIDDEN, STEPS, DECAY = 3, 40, 1500, 0.1
+REGRET, DOUBT = 0.8, 0.02  # The weight of choosing badly, and the gap in log time at which a choice is in doubt.
+# Where no timing holds it, a model is free to hope. So the candidates that were left out count as this much slower.
+UNTIMED, UNTIMED_SLOWNESS = 24, 1.04
 
 
-def fitted_to(timings):
+def fitted_to(of_cards):
     """What counts is the order among each problem's fastest solutions, far more than the times themselves."""
     import torch
 
-    card, traits, sizes, times, groups = timings
+    traits, sizes = (
+        tables[0]._make(np.concatenate(tables, axis=1))
+        for tables in ([each.traits for each in of_cards], [each.sizes for each in of_cards])
+    )
+    times = np.concatenate([each.microseconds for each in of_cards])
+    numbers = np.concatenate([each.problems * len(of_cards) + card for card, each in enumerate(of_cards)])
+    groups = np.unique(numbers, return_inverse=True)[1]
 
     def tensor(array):
         return torch.tensor(np.asarray(array, np.float32), device="cuda" if torch.cuda.is_available() else "cpu")
 
-    fastest = np.array([times[groups == group].min() for group in range(groups.max() + 1)])[groups]
-    wanted, weight, group = tensor(np.log(times)), tensor((fastest / times) ** 3 + 0.03), tensor(groups).long()
+    fastest = np.array([np.nanmin(times[groups == group]) for group in range(groups.max() + 1)])[groups]
+    is_timed = ~np.isnan(times)
+    times = np.where(is_timed, times, UNTIMED_SLOWNESS * fastest)
+    wanted, weight = tensor(np.log(times)), tensor(is_timed * ((fastest / times) ** 3 + 0.03))
+    group = tensor(groups).long()
+
+    regret = tensor(np.log(times / fastest))
 
     def summed(values):
         return values.new_zeros(groups.max() + 1).index_add(0, group, values)[group]
@@ -51,7 +67,10 @@ def fitted_to(timings):
             optimiser.zero_grad()
             error = predict() - wanted
             shared = summed(error * weight) / summed(weight)
-            (weight * (((error - shared) ** 2 + 0.015**2).sqrt() + 0.1 * (shared**2 + 0.01).sqrt())).mean().backward()
+            misfit = weight * (((error - shared) ** 2 + 0.015**2).sqrt() + 0.1 * (shared**2 + 0.01).sqrt())
+            appeal = (-(error - shared + regret) / DOUBT).clamp(-30, 30).exp()
+            chance_of_choice = appeal / summed(appeal)
+            (misfit.sum() / weight.sum() + REGRET * (chance_of_choice * regret).sum() / (groups.max() + 1)).backward()
             optimiser.step()
             slowing.step()
         return [each.detach().cpu().numpy().astype(float) for each in parameters]
@@ -70,20 +89,24 @@ def fitted_to(timings):
     seen = np.stack([*features.values()], axis=-1)
     mean, spread, chance = seen.mean(axis=0), seen.std(axis=0) + 0.05, np.random.default_rng(0)
     shapes = (len(mean), HIDDEN), (HIDDEN,), (HIDDEN,)
-    network = model.Correction((*features,), *(tensor(chance.normal(0, 0.08, shape)) for shape in shapes))
     base, standard = tensor(np.log(time)), tensor((seen - mean) / spread)
-    weights, biases, outputs = descend(
-        lambda: base + network.of_table(standard, torch), network[1:], STEPS, 0.01, DECAY
-    )
+
+    def trained():
+        network = model.Correction((*features,), *(tensor(chance.normal(0, 0.08, shape)) for shape in shapes))
+        return descend(lambda: base + network.of_table(standard, torch), network[1:], STEPS, 0.01, DECAY)
+
+    # Selection takes the most hopeful of many estimates, so their noise matters. Several networks average it out.
+    weights, biases, outputs = (np.hstack(parts) for parts in zip(*(trained() for _ in range(NETWORKS)), strict=True))
+    outputs = outputs / NETWORKS
     correction = model.Correction((*features,), weights / spread[:, None], biases - mean / spread @ weights, outputs)
-    return model.Fit(card, rates, correction)
+    return model.Fit(tuple(each.card for each in of_cards), rates, correction)
 
 
-def fit(path=TIMINGS):
-    seen = read_timings(path, held_out=False)
-    card, rates, correction = fitted_to(seen)
+def fit(*paths):
+    paths = paths or TIMINGS
+    cards, rates, correction = fitted_to([read_timings(path, held_out=False, untimed=UNTIMED) for path in paths])
     record = {
-        "card": to_record(card),
+        "cards": [*map(to_record, cards)],
         "rates": {name: float(f"{rate:.4g}") for name, rate in rates._asdict().items()},
         "weights": dict(zip(correction.inputs, correction.weights.round(4).tolist(), strict=True)),
         "biases": correction.biases.round(4).tolist(),
@@ -91,13 +114,15 @@ def fit(path=TIMINGS):
     }
     Path(model.__file__).with_name("fit.json").write_text(json.dumps(record).replace("], ", "],\n") + "\n")
     model.fitted.cache_clear()
-    for name, timings in (("fitted", seen), ("held out", read_timings(path, held_out=True))):
-        predicted = cost.microseconds(timings.traits, timings.sizes, card)
-        shares, error = timings.shares_of_best(predicted), np.median(abs(predicted / timings.microseconds - 1))
-        print(f"{name}: {len(predicted)} timings of {len(shares)} problems; median error {error:.1%}")
-        print(
-            f"    the first choice reaches {geometric_mean(shares):.1%} of the best timed, {min(shares):.1%} at worst"
-        )
+    for path, held_out in product(paths, (False, True)):
+        timings = read_timings(path, held_out=held_out)
+        counts = f"{len(timings.microseconds)} timings of {timings.problems.max() + 1} problems"
+        print(f"{timings.card.name}, {'held out' if held_out else 'fitted'}: {counts}")
+        for name, card in (("corrected", timings.card), ("rates alone", replace(timings.card, l2_bytes=0))):
+            predicted = cost.microseconds(timings.traits, timings.sizes, card)
+            shares, error = timings.shares_of_best(predicted), np.median(abs(predicted / timings.microseconds - 1))
+            first = f"{geometric_mean(shares):.1%} of the best timed, {min(shares):.1%} at worst"
+            print(f"    {name}: the first choice reaches {first}; median error {error:.1%}")
 
 
 def judge(seconds="60"):

@@ -13,7 +13,8 @@ import numpy as np
 
 from gemmsmith.problem import Problem
 from gemmsmith.problem.records import from_record
-from gemmsmith.selection.specialized.cost import specialized_tables
+from gemmsmith.selection.ranking import _buildable
+from gemmsmith.selection.specialized.cost import estimates, specialized_tables
 from gemmsmith.selection.specialized.demands import Sizes, Traits
 from gemmsmith.solution import Solution, geometry
 from gemmsmith.targets import Chip, target_named
@@ -37,15 +38,27 @@ class Timings(NamedTuple):
         return np.array([self.microseconds[at].min() / self.microseconds[at][predicted[at].argmin()] for at in own])
 
 
-def read_timings(path, *, held_out):
+def _untimed(problem, card, timed, count):
+    """The candidates of selection that were not timed in any form, and that the rates alone think best of."""
+    forms = {replace(each, store_in_loop=False).name for each in timed}
+    offered = _buildable(problem.type, TARGET, (("loop", "copy_engine"),), False)
+    others = [g for g in offered if replace(g.solution, store_in_loop=False).name not in forms]
+    prices = estimates(problem, others, replace(card, l2_bytes=0)) if others else []
+    return [others[index] for index in np.argsort(prices)[:count]]
+
+
+def read_timings(path, *, held_out, untimed=0):
+    """With up to that many `untimed` candidates for each problem, whose times are NaN."""
     record = json.loads(Path(path).read_text())
     assert record["version"] == VERSION
     card, kernels, tables = from_record(Chip, record["card"]), [from_record(Solution, k) for k in record["kernels"]], []
     for entry in (entry for entry in record["problems"] if entry["held_out"] == held_out):
         problem = from_record(Problem, entry["problem"])
         solutions = [replace(kernels[number], split_k=slices) for number, slices, _, _ in entry["rows"]]
-        traits, sizes = specialized_tables(problem, [geometry(problem.type, s, TARGET) for s in solutions], card)
-        tables.append(np.array([*traits, *sizes, [row[-1] for row in entry["rows"]]]).T)
+        others = _untimed(problem, card, solutions, untimed) if untimed else []
+        geometries = [*(geometry(problem.type, each, TARGET) for each in solutions), *others]
+        traits, sizes = specialized_tables(problem, geometries, card)
+        tables.append(np.array([*traits, *sizes, [*(row[-1] for row in entry["rows"]), *[np.nan] * len(others)]]).T)
     *columns, times = np.concatenate(tables).T
     problems = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
     traits, sizes = Traits._make(columns[: len(Traits._fields)]), Sizes._make(columns[len(Traits._fields) :])

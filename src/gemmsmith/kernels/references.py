@@ -18,6 +18,7 @@ class TensorMap:
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # Bytes, for every dimension but the first.
     box: tuple[int, ...]
+    promotion_bytes: int = 256  # What L2 fetches from DRAM for each line that misses: 128 or 256.
 
     @property
     def swizzle_bytes(self) -> int:

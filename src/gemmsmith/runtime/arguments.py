@@ -11,12 +11,17 @@ from gemmsmith.ir import Signature
 from gemmsmith.kernels import Launch, Launches, Ref, TensorMap
 from gemmsmith.runtime.device import PARAM_FORMATS, Executable, Scalars
 
-MapNumbers = tuple[int, int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+MapNumbers = tuple[int, int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int, int]
 # The work-groups, the plain arguments, each pointer's offset from its tensor, and the descriptors.
 StepNumbers = tuple[int, tuple[Any, ...], tuple[int, ...], tuple[MapNumbers, ...]]
 Numbers = tuple[int, int, tuple[StepNumbers, ...]]  # The bytes of scratch and of counters, and the launches.
 
 write_pointer = struct.Struct("<Q").pack_into
+
+
+def _map_numbers(each: TensorMap) -> MapNumbers:
+    shape = each.extents, each.strides, each.box
+    return each.element_bytes, each.swizzle_bytes, *shape, each.promotion_bytes, each.base.offset
 
 
 class ArgumentLayout:
@@ -48,11 +53,7 @@ class ArgumentLayout:
             launch.groups,
             tuple(each for each in arguments if not isinstance(each, Ref | TensorMap)),
             tuple(each.offset for each in arguments if isinstance(each, Ref)),
-            tuple(
-                (each.element_bytes, each.swizzle_bytes, each.extents, each.strides, each.box, each.base.offset)
-                for each in arguments
-                if isinstance(each, TensorMap)
-            ),
+            tuple(_map_numbers(each) for each in arguments if isinstance(each, TensorMap)),
         )
 
     def write_scalars(self, buffer: bytearray, plain: Sequence[Any], scalars: Scalars, before: Scalars) -> None:

@@ -17,13 +17,15 @@ from gemmsmith.solution import geometry
 from gemmsmith.targets import target_named
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+# Most of the H200's timings are of a throttled card, whose clock wanders by a tenth from one problem to the next.
+MEDIAN_ERRORS = {"NVIDIA H100 80GB HBM3": 0.03, "NVIDIA H200": 0.05}
 HOPPER = target_named("sm_90a")
 
 
-@pytest.fixture(scope="module")
-def held_out():
+@pytest.fixture(scope="module", params=["h100", "h200"])
+def held_out(request):
     read_timings = runpy.run_path(str(BENCHMARKS / "cost_timings.py"))["read_timings"]
-    return read_timings(BENCHMARKS / "timings" / "h100.json", held_out=True)
+    return read_timings(BENCHMARKS / "timings" / f"{request.param}.json", held_out=True)
 
 
 def share_of_best(timings, chip):
@@ -33,18 +35,18 @@ def share_of_best(timings, chip):
 def test_the_first_choice_is_nearly_the_fastest_on_held_out_shapes(held_out):
     assert share_of_best(held_out, held_out.card) >= 0.98
     predicted = cost.microseconds(held_out.traits, held_out.sizes, held_out.card)
-    assert np.median(abs(predicted / held_out.microseconds - 1)) <= 0.03
+    assert np.median(abs(predicted / held_out.microseconds - 1)) <= MEDIAN_ERRORS[held_out.card.name]
 
 
 def test_the_rates_alone_serve_another_card(held_out):
-    other = replace(held_out.card, l2_bytes=60 << 20)
+    other = replace(held_out.card, l2_bytes=40 << 20)
     assert 0.95 <= share_of_best(held_out, other) < share_of_best(held_out, held_out.card)
 
 
-def test_the_correction_belongs_to_the_card_that_was_timed(held_out):
-    assert fitted().card == held_out.card
+def test_the_correction_belongs_to_the_cards_that_were_timed(held_out):
+    assert held_out.card in fitted().cards
     assert fitted().is_of(HOPPER.chip)
-    for change in ({"compute_units": 114}, {"clock_ghz": 1.4}, {"memory_gb_per_s": 4300}):
+    for change in ({"compute_units": 114}, {"clock_ghz": 1.4}, {"memory_gb_per_s": 3600}):
         assert not fitted().is_of(replace(HOPPER.chip, **change))
 
 

@@ -1,6 +1,7 @@
 """The descriptors that the host gives the copy engine."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gemmsmith.arithmetic import larger, smaller, where
 from gemmsmith.kernels.references import Argument, Ref, TensorMap
@@ -13,6 +14,8 @@ from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.stores import STORE_ROWS
+
+STREAMED_ROWS, STREAMED_DEPTH = 256, 2048
 
 
 def tensor_maps(
@@ -48,17 +51,34 @@ def tensor_maps(
     for side in g.engine_sides:
         axis, boxes = AXIS_OF[side], g.boxes(side).part
         whole = short = boxes.fetched_lines
+        promotion = _promotion_bytes(problem, g, side)
         if g.has_short_box(side) and axis == g.kernel_type.ragged_axis:
             short = boxes.group_lines
         elif g.has_short_box(side):  # Where only one of the two is used they are the same, and are encoded once.
             short = (problem.sizes[axis] + whole - 1) % whole + 1
             whole = smaller(whole, larger(problem.sizes[axis], short))
         for half in range(g.boxes(side).halves):
-            own = described(part_name(side, half), boxes.line_length, whole)
+            own = replace(described(part_name(side, half), boxes.line_length, whole), promotion_bytes=promotion)
             is_cut = g.kernel_type.ragged_axis == "k"
             maps[f"{part_name(side, half)}.map"] = with_movable_end(own) if is_cut else own
-        maps[f"{side}.short_map"] = described(side, boxes.line_length, short)
+        maps[f"{side}.short_map"] = replace(described(side, boxes.line_length, short), promotion_bytes=promotion)
     return maps
+
+
+def _promotion_bytes(problem: Problem, g: SpecializedGeometry, side: str) -> int:
+    """Return two lines where the second is the next chunk of a long row, which few other tiles will ask for.
+
+    There it gained up to 7% on an H100. Anywhere else it cost up to 9% on an H200.
+    """
+    boxes = g.boxes(side)
+    if side in g.decodes:
+        return 2 * LINE_BYTES
+    if boxes.axes[1] != "k" or boxes.columns > 1:
+        return LINE_BYTES
+    if g.kernel_type.ragged_axis:
+        return 2 * LINE_BYTES
+    for_long_rows = where(problem.k >= STREAMED_DEPTH, 2 * LINE_BYTES, LINE_BYTES)
+    return where(problem.sizes["n" if side == "a" else "m"] <= STREAMED_ROWS, for_long_rows, LINE_BYTES)
 
 
 def _batch_dimensions(problem: Problem, kernel_type: ProblemType, name: str, strides: Strides) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ MAP_BYTES = PARAM_BYTES["tensor_map"]
 REMEMBERED_MAPS = 2**14
 _ELEMENT_CODES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT8, 16, 32 and 64: the bytes are only moved.
 _SWIZZLE_CODES = {16: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTE_256_BYTES = 3
+_PROMOTION_CODES = {128: 2, 256: 3}
 _MAX_RANK = 5
 # The extents, the strides and the box, each with room for the greatest rank.
 _WRITERS = {
@@ -47,13 +47,14 @@ class TensorMaps:
 
     def encode(self, name: str, numbers: MapNumbers, label: int, base: int) -> bytes:
         """The caller holds the device's lock."""
-        element_bytes, swizzle_bytes, extents, strides, box, offset = numbers
+        element_bytes, swizzle_bytes, extents, strides, box, promotion_bytes, offset = numbers
         _WRITERS[rank := len(extents)](self._sizes, 0, *extents, *strides, *box)
         element = _ELEMENT_CODES[element_bytes]
         swizzle = _SWIZZLE_CODES[swizzle_bytes]
         address = base + offset
+        promotion = _PROMOTION_CODES[promotion_bytes]
         if status := self._encode(
-            self._result, element, rank, ctypes.c_void_p(address), *self._arrays, 0, swizzle, _PROMOTE_256_BYTES, 0
+            self._result, element, rank, ctypes.c_void_p(address), *self._arrays, 0, swizzle, promotion, 0
         ):
             raise failure(status, f"describing {name} to the copy engine")
         self.known[label + base] = encoded = self._result.raw

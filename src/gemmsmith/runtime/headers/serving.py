@@ -52,6 +52,7 @@ def _values(steps: Iterable[Launch]) -> Iterator[Any]:
         for argument in step.arguments.values():
             if isinstance(argument, TensorMap):
                 yield from (argument.base.offset, *argument.extents, *argument.strides, *argument.box)
+                yield argument.promotion_bytes
             else:
                 yield argument.offset if isinstance(argument, Ref) else argument
 

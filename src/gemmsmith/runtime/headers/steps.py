@@ -163,5 +163,6 @@ class Steps:
             strides=cast(description.strides, "cuuint64_t"),
             box=cast(description.box, "cuuint32_t"),
             steps=listed([1] * len(description.extents)),
+            promotion=spelled(description.promotion_bytes),
             swizzle=f"{description.swizzle_bytes}B" if description.swizzle_bytes > 16 else "NONE",
         )

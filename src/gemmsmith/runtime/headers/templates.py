@@ -191,7 +191,9 @@ const cuuint32_t box_$slot[] = {$box}, steps_$slot[] = {$steps};
 status = cuTensorMapEncodeTiled(
     map_$slot, CU_TENSOR_MAP_DATA_TYPE_$element, $rank, (void *)(uintptr_t)($base),
     extents_$slot, strides_$slot, box_$slot, steps_$slot, CU_TENSOR_MAP_INTERLEAVE_NONE,
-    CU_TENSOR_MAP_SWIZZLE_$swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    CU_TENSOR_MAP_SWIZZLE_$swizzle,
+    ($promotion) > 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 if (status != CUDA_SUCCESS) return status;""")
 
 

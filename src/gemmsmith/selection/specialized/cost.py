@@ -5,7 +5,7 @@ full load slows its clock. `bounded` prices each of them. What it misses is most
 overlap and how L2 is shared, and a small fitted network corrects that, by at most a factor of 1.5. The network sees
 how close each bound is and how the kernel is built, never a size.
 
-The rates follow a chip's own clock, size and bandwidth. The correction applies only to the card that it was fitted
+The rates follow a chip's own clock, size and bandwidth. The correction applies only to the cards that it was fitted
 on; `fit` holds both. Everything here works on arrays, and `t`, `s`, `d` and `r` are always the traits, sizes,
 demands and rates.
 """
@@ -26,6 +26,9 @@ from gemmsmith.targets.target import KIB
 LARGE_CLUSTER_SHARE = 120 / 132  # The driver fits 30 clusters of four on an H100: its SMs come in uneven groups.
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.
 IDLE_PRICE = 0.01  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
+# Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an H100,
+# 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%.
+SUSTAINED_MICROSECONDS, L2_POWER_PRICE, USUAL_REQUESTS = 100, 0.012 / 16, (32, 64)
 # Over so long a K, Stream-K's work-groups are too far apart to share their loads, and DRAM gives each SM this many
 # bytes a cycle. On an H100, 3328 x 2048 x 128256 took 3.33 ms that way, where its multiplies need 2.2.
 LONG_DEPTH, UNSHARED_BYTES_PER_CYCLE = 2**15, 14
@@ -63,7 +66,9 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     correction = fit.correction(shares | features(t, s, d, time)) if fit.is_of(chip) else 0
     floor = np.log(np.maximum(DRAM_READ_SHARE * s.dram_microseconds, _out_of_step(s, d, time)) + 1e-9)
     corrected = np.logaddexp(100 * (np.log(time) + correction), 100 * floor) / 100
-    return np.exp(corrected + IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1)))
+    idle = IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1))
+    heat = L2_POWER_PRICE * ((d.requests / t.multiply).clip(*USUAL_REQUESTS) - USUAL_REQUESTS[0])
+    return np.exp(corrected + idle + heat * (time / SUSTAINED_MICROSECONDS - 1).clip(0, 1))
 
 
 def _out_of_step(s: Sizes, d: Demands, time: Any) -> Any:
@@ -92,7 +97,7 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
         "latency": (r.latency + r.refill * d.landed) / (t.stages - 1) / d.together,
     }
     stage = _slowest(*in_stage.values(), sharpness=r.sharpness) * (1 + r.sharing * (t.cluster_m * t.cluster_n > 1))
-    slowness = fitted().card.clock_ghz / s.clock_ghz  # Of all that happens on the chip.
+    slowness = fitted().cards[0].clock_ghz / s.clock_ghz  # Of all that happens on the chip.
     tile = slowness * d.chunks * stage
     storing, computing = (slowness * part for part in _ending(t, d, r))
     ending = storing + computing
@@ -161,6 +166,7 @@ def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
         **_named(t, "has_finishing", "meets"),
         "promotes": t.promotion > 0,
         "is_ragged": s.is_ragged,
+        "log bandwidth": np.log(s.memory_gb_per_s),
         "is_ragged_k": s.is_ragged_k,
         "gathers": t.gathered > 0,
         "held_share": t.held_share,

@@ -144,6 +144,7 @@ class Sizes(NamedTuple):
     dram_microseconds: Any
     card_units: Any
     clock_ghz: Any
+    memory_gb_per_s: Any
 
 
 class Demands(NamedTuple):
@@ -229,6 +230,7 @@ def sizes(problem: Problem, g: SpecializedGeometry, units: int, dram_microsecond
             dram_microseconds,
             chip.compute_units,
             chip.clock_ghz,
+            chip.memory_gb_per_s,
         )
     )
 

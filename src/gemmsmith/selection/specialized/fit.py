@@ -1,4 +1,4 @@
-"""The numbers of the warp-specialised loop's cost model, and the card that they were fitted on.
+"""The numbers of the warp-specialised loop's cost model, and the cards that they were fitted on.
 
 `python benchmarks/cost_model.py fit` writes `fit.json` from the timings in `benchmarks/timings/`.
 """
@@ -20,7 +20,7 @@ SAME_RATE = 0.03  # Two cards of one model report rates that are at least this c
 
 
 class Rates(NamedTuple):
-    """Microseconds for one unit of each demand, on the fitted card."""
+    """Microseconds for one unit of each demand, at the first fitted card's clock."""
 
     launch: Any
     exposed_launch: Any
@@ -85,16 +85,19 @@ class Correction(NamedTuple):
 
 
 class Fit(NamedTuple):
-    card: Chip
+    cards: tuple[Chip, ...]
     rates: Rates
     correction: Correction
 
     def is_of(self, chip: Chip) -> bool:
-        """Whether `chip` has the fitted card's sizes and rates. Its name may be the driver's or a target's."""
-        card = self.card
-        rates = (chip.clock_ghz, card.clock_ghz), (chip.memory_gb_per_s, card.memory_gb_per_s)
-        same_sizes = (chip.compute_units, chip.l2_bytes) == (card.compute_units, card.l2_bytes)
-        return same_sizes and all(math.isclose(*pair, rel_tol=SAME_RATE) for pair in rates)
+        """Whether `chip` has a fitted card's sizes and rates. Its name may be the driver's or a target's."""
+        return any(_is_like(chip, card) for card in self.cards)
+
+
+def _is_like(chip: Chip, card: Chip) -> bool:
+    rates = (chip.clock_ghz, card.clock_ghz), (chip.memory_gb_per_s, card.memory_gb_per_s)
+    same_sizes = (chip.compute_units, chip.l2_bytes) == (card.compute_units, card.l2_bytes)
+    return same_sizes and all(math.isclose(*pair, rel_tol=SAME_RATE) for pair in rates)
 
 
 @functools.cache
@@ -104,4 +107,4 @@ def fitted() -> Fit:
         np.array(part, np.float32) for part in ([*record["weights"].values()], record["biases"], record["outputs"])
     )
     correction = Correction(tuple(record["weights"]), *arrays)
-    return Fit(from_record(Chip, record["card"]), Rates(**record["rates"]), correction)
+    return Fit(tuple(from_record(Chip, card) for card in record["cards"]), Rates(**record["rates"]), correction)
