@@ -4,16 +4,19 @@ A file of timings names its card and date, and lists each kernel once. A problem
 that was timed: the kernel's number, its run-time `split_k` and `mapping`, and the microseconds.
 """
 
+import functools
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem
 from gemmsmith.problem.records import from_record
-from gemmsmith.selection.ranking import _buildable
+from gemmsmith.selection.ranking import _buildable, _divided
 from gemmsmith.selection.specialized.cost import estimates, specialized_tables
 from gemmsmith.selection.specialized.demands import Sizes, Traits
 from gemmsmith.solution import Solution, geometry
@@ -38,11 +41,21 @@ class Timings(NamedTuple):
         return np.array([self.microseconds[at].min() / self.microseconds[at][predicted[at].argmin()] for at in own])
 
 
+@functools.cache
+def _geometry(problem_type, solution):
+    with suppress(Unsupported):
+        return geometry(problem_type, solution, TARGET)
+
+
 def _untimed(problem, card, timed, count):
     """The candidates of selection that were not timed in any form, and that the rates alone think best of."""
     forms = {replace(each, store_in_loop=False).name for each in timed}
-    offered = _buildable(problem.type, TARGET, (("loop", "copy_engine"),), False)
-    others = [g for g in offered if replace(g.solution, store_in_loop=False).name not in forms]
+    offered = [
+        _geometry(problem.type, replace(g.solution, **division))
+        for g in _buildable(problem.type, TARGET, (("loop", "copy_engine"),), False)
+        for division in _divided(problem, g, card, ("", "split_k", "stream_k"), broad=False)
+    ]
+    others = [g for g in offered if g and replace(g.solution, store_in_loop=False).name not in forms]
     prices = estimates(problem, others, replace(card, l2_bytes=0)) if others else []
     return [others[index] for index in np.argsort(prices)[:count]]
 
@@ -56,7 +69,7 @@ def read_timings(path, *, held_out, untimed=0):
         problem = from_record(Problem, entry["problem"])
         solutions = [replace(kernels[number], split_k=slices) for number, slices, _, _ in entry["rows"]]
         others = _untimed(problem, card, solutions, untimed) if untimed else []
-        geometries = [*(geometry(problem.type, each, TARGET) for each in solutions), *others]
+        geometries = [*(_geometry(problem.type, each) for each in solutions), *others]
         traits, sizes = specialized_tables(problem, geometries, card)
         tables.append(np.array([*traits, *sizes, [*(row[-1] for row in entry["rows"]), *[np.nan] * len(others)]]).T)
     *columns, times = np.concatenate(tables).T

@@ -123,7 +123,8 @@ def test_in_a_graph_a_call_overlaps_only_a_kernel_of_ours(stand_in, monkeypatch)
     monkeypatch.setattr(overlap.Overlap, "is_capturing", lambda self, stream: True)
     monkeypatch.setattr(overlap, "call", lambda name, stream: (1, 77, None, nodes[-1:], 1))
     gpu = device.CudaDevice(0, target_named("sm_90a"))
-    run = prepare(dense_problem(64, 64, 512, BF16), gpu, fixed={"split_k": 2, "cluster_m": 1, "cluster_n": 1}).run
+    alone = {f"cluster_{axis}": 1 for axis in "mnk"}  # A cluster's size would be an attribute too.
+    run = prepare(dense_problem(64, 64, 512, BF16), gpu, fixed={"split_k": 2, **alone}).run
     run.__self__._binder.start = start
     for is_after_a_stranger in (False, False, True):
         nodes += [nodes[-1] + 1] * is_after_a_stranger

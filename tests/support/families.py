@@ -20,6 +20,8 @@ HOPPER_FORMS = {
     "exchanged operands": {"swap": True},
     "packed": {"pack_a": True, "pack_b": True},
     "bulk stores": {"store": "bulk"},
+    "held stores": {"store_in_loop": True, "grid": 2},
+    "held stores, stream-k": {"store_in_loop": True, "store_interval": 2, "stream_k": 2, "grid": 4},
     "remapped stores": {"store": "remap"},
     "two stages": {"stages": 2},
 }

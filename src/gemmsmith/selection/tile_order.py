@@ -12,6 +12,7 @@ from gemmsmith.targets import Chip
 
 DEPENDABLE_L2_SHARE = 0.35  # Hopper's L2 keeps a line in both of its halves, and the other operand streams through.
 WIDTHS = (8, 4, 6, 12, 16, 24, 32, 2)  # The first of equals wins.
+LOPSIDED = 2.4  # One side of a tile over the other.
 
 
 def best_mapping(problem: Problem, g: Geometry, plan: Schedule, resident: int, chip: Chip) -> int:
@@ -30,4 +31,12 @@ def best_mapping(problem: Problem, g: Geometry, plan: Schedule, resident: int, c
         rereads = 1 if width * kept <= room else max(1, along * width / in_flight)
         return across * kept * rereads + along * streamed * ceil_div(across, width)
 
-    return min((sign * width for width in WIDTHS for sign in (1, -1)), key=bytes_read)
+    return min((sign * width for width in WIDTHS for sign in _signs(g)), key=bytes_read)
+
+
+def _signs(g: Geometry) -> tuple[int, ...]:
+    """Neighbours should share the long side of a lopsided tile. On an H100 the other order was 6 to 16% slower."""
+    solution, (short, long) = g.solution, sorted((g.solution.tile_m, g.solution.tile_n))
+    if g.loop != "specialized" or solution.cluster > 1 or short < 64 or long < LOPSIDED * short:
+        return 1, -1
+    return (1,) if solution.tile_m == long else (-1,)

@@ -56,11 +56,13 @@ _USUAL = (
     *_widths(128, {ALONE: range(208, 95, -16)}, ping_pong=True),
     *_widths(192, {ALONG_ROWS: (176, 96, 64), ALONG_COLUMNS: (192, 160, 96, 64), ALONE: (192, 176, 128, 112, 80)}),
     *_widths(256, {ALONG_COLUMNS: (160, 128, 64), ALONE: (192,)}),
-    *_widths(64, {ALONG_ROWS: (128, 96, 64, 48), ALONG_COLUMNS: (160, 128, 96), ALONE: (192, 128, 96, 64, 48, 32)}),
+    *_widths(
+        64, {ALONG_ROWS: (128, 96, 64, 48), ALONG_COLUMNS: (160, 128, 96), ALONE: (192, 160, 128, 96, 64, 48, 32)}
+    ),
     *_widths(64, {ALONG_ROWS: (64, 32), ALONE: (128, 64, 32)}, lines=2),
     *_widths(64, {ALONE: (96, 64)}, occupancy=2),
     *_widths(128, {ALONG_ROWS: (176,), ALONE: (208, 144)}, across_d=True),
-    *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (144,)}, across_d=True),
+    *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (176, 144)}, across_d=True),
     *_skinny(64, {1: (8, 16, 32, 64, 96), 2: (8, 16, 32, 64, 96, 128), 4: (8, 16, 32, 64), 8: (16,)}, lines=2),
     *_skinny(64, {1: (16, 32, 64), 4: (16, 64), 8: (16, 32, 64)}),
     *_skinny(64, {1: (8, 16, 32), 2: (8, 16), 4: (8, 16, 32), 8: (16,)}, lines=2, occupancy=2),

@@ -25,10 +25,10 @@ from gemmsmith.targets.target import KIB
 
 LARGE_CLUSTER_SHARE = 120 / 132  # The driver fits 30 clusters of four on an H100: its SMs come in uneven groups.
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.
-IDLE_PRICE = 0.01  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
-# Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an H100,
-# 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%.
-SUSTAINED_MICROSECONDS, L2_POWER_PRICE, USUAL_REQUESTS = 100, 0.012 / 16, (32, 64)
+IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
+# Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
+# H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%.
+SUSTAINED_KILOCYCLES, L2_POWER_PRICE, USUAL_REQUESTS = 130, 0.012 / 16, (32, 64)
 # Over so long a K, Stream-K's work-groups are too far apart to share their loads, and DRAM gives each SM this many
 # bytes a cycle. On an H100, 3328 x 2048 x 128256 took 3.33 ms that way, where its multiplies need 2.2.
 LONG_DEPTH, UNSHARED_BYTES_PER_CYCLE = 2**15, 14
@@ -68,7 +68,8 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     corrected = np.logaddexp(100 * (np.log(time) + correction), 100 * floor) / 100
     idle = IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1))
     heat = L2_POWER_PRICE * ((d.requests / t.multiply).clip(*USUAL_REQUESTS) - USUAL_REQUESTS[0])
-    return np.exp(corrected + idle + heat * (time / SUSTAINED_MICROSECONDS - 1).clip(0, 1))
+    is_sustained = (d.filled * d.rounds * d.chunks * t.multiply / SUSTAINED_KILOCYCLES - 1).clip(0, 1)
+    return np.exp(corrected + idle + is_sustained * heat)
 
 
 def _out_of_step(s: Sizes, d: Demands, time: Any) -> Any:

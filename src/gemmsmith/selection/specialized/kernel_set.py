@@ -29,7 +29,7 @@ FIRST_RANGE = 4096
 STREAM_K_GAIN = 0.06
 POWER_OF_TWO_WEIGHT = 0.5  # Sizes count by their logarithm, 0.69 for each doubling; these are commoner than the rest.
 _KERNELS: dict[Division, int] = {"": 1, "split_k": 2, "stream_k": 1}  # A split has a finishing kernel.
-_FIRST_ROWS = (8, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, FIRST_RANGE + 1, 128))
+_FIRST_ROWS = (8, 16, 32, 48, 64, 96, *range(128, 1536, 64), *range(1536, FIRST_RANGE + 1, 128))
 
 
 def stand_in(problem: Problem) -> Problem:
@@ -54,13 +54,20 @@ def kernel_set(
     prices = np.log(np.concatenate(list(tables.values())))
     entries = [(g.solution, division) for division in tables for g in candidates]
     kernels = np.array([_KERNELS[division] for _, division in entries])
-    first = int((prices[: len(candidates)] @ weights).argmin())  # It needs no workspace, so it serves under any limit.
-    chosen, left, best = {entries[first]}, MOST_KERNELS - 1, prices[first]
-    while (gains := np.maximum(best - prices, 0) @ weights / kernels * (kernels <= left)).max() > 0:
-        pick = int(gains.argmax())
-        chosen.add(entries[pick])
-        left, best = left - kernels[pick], np.minimum(best, prices[pick])
-    return chosen
+    first = int((prices[: len(candidates)] @ weights).argmin())
+
+    def filled(picks: list[int]) -> list[int]:
+        left = MOST_KERNELS - kernels[picks].sum()
+        gains = np.maximum(prices[picks].min(axis=0) - prices, 0) @ weights / kernels * (kernels <= left)
+        return filled([*picks, int(gains.argmax())]) if gains.max() > 0 else picks
+
+    # An early pick is a compromise for many sizes, which later picks serve better. So each is then made again.
+    chosen = filled([first])
+    for pick in list(chosen):
+        again = filled([each for each in chosen if each != pick] or chosen)
+        if any(entries[each][1] == "" for each in again):  # One must need no workspace, to serve under any limit.
+            chosen = min(chosen, again, key=lambda picks: prices[picks].min(axis=0) @ weights)
+    return {entries[pick] for pick in chosen}
 
 
 def reserves(ranked: Sequence[SpecializedGeometry]) -> Iterator[SpecializedGeometry]:
