@@ -91,7 +91,7 @@ def test_a_refusal_names_the_real_cause(target, fixed, cause):
 @pytest.mark.parametrize("dtype", [F32, F64, C64, C128])
 def test_hoppers_choice_for_a_wide_type_is_free_of_conflicts_and_does_not_spill(dtype):
     problem, target = dense_problem(4096, 4096, 4096, dtype), TARGETS["sm_90a"]
-    g = geometry(problem.type, ranked(problem, target)[0], target)
+    g = geometry(problem.type, ranked(problem, target, fixed={"loop": "cooperative"})[0], target)
     for side, tile in g.tiles.items():
         assert g.reads(side, tile).conflict_ways(target, is_read=True) == 1
         assert g.writes(side, tile).conflict_ways(target, is_read=False) == 1

@@ -13,6 +13,7 @@ from gemmsmith.kernels.references import Argument
 from gemmsmith.kernels.specialized.loop import specialized_gemm
 from gemmsmith.kernels.specialized.tensor_maps import tensor_maps
 from gemmsmith.kernels.specialized.warps import multiply_in_warps
+from gemmsmith.kernels.specialized.wide import multiply_wide
 from gemmsmith.problem import Problem
 from gemmsmith.solution import Geometry
 from gemmsmith.solution.parameters import LoopName
@@ -32,6 +33,7 @@ LOOPS: dict[LoopName, LoopKernel] = {
     "tdm": LoopKernel(cooperative_gemm),
     "specialized": LoopKernel(specialized_gemm, tensor_maps),
     "specialized warps": LoopKernel(partial(specialized_gemm, multiply=multiply_in_warps), tensor_maps),
+    "specialized wide": LoopKernel(partial(specialized_gemm, multiply=multiply_wide), tensor_maps),
 }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_ELEMENT_BYTES = 8  # Of a descriptor. A wider element counts as several.
+
 
 @dataclass(frozen=True)
 class Ref:

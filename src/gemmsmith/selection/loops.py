@@ -14,7 +14,7 @@ from gemmsmith.selection.decoding.candidates import decoding_cooperatively, deco
 from gemmsmith.selection.decoding.cost import with_decoding, with_decoding_kernels
 from gemmsmith.selection.divisions import Division
 from gemmsmith.selection.specialized import cost as specialized_cost
-from gemmsmith.selection.specialized import kernel_set, warps
+from gemmsmith.selection.specialized import kernel_set, warps, wide
 from gemmsmith.selection.specialized.candidates import specialized_candidates
 from gemmsmith.solution import Geometry, Solution
 from gemmsmith.solution.parameters import LoopName
@@ -65,6 +65,15 @@ LOOPS: dict[LoopName, LoopSelection] = {
         is_comfortable=warps.is_comfortable,
         asks_for_tight=bool,
         least_stream_k_gain=kernel_set.STREAM_K_GAIN,
+        reserves=kernel_set.reserves,
+    ),
+    "specialized wide": LoopSelection(
+        candidates=wide.wide_candidates,
+        resident_groups=specialized_cost.resident_groups,
+        estimates=wide.estimates,
+        is_comfortable=lambda g: True,  # Its checks leave a margin, and the epilogue has the factors' registers too.
+        asks_for_tight=bool,
+        least_stream_k_gain=_COOPERATIVE.least_stream_k_gain,
         reserves=kernel_set.reserves,
     ),
 }

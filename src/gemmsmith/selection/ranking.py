@@ -21,6 +21,7 @@ from gemmsmith.selection.specialized.kernel_set import stand_in
 from gemmsmith.selection.tile_order import best_mapping
 from gemmsmith.solution import Geometry, Solution, geometry
 from gemmsmith.solution.checks import loop_refusals
+from gemmsmith.solution.instructions import is_wide
 from gemmsmith.solution.loops import loop_asked_as, loops_of
 from gemmsmith.solution.operands.pieces import piece_refusals, problem_of_pieces, scheme_for, should_emulate_tf32
 from gemmsmith.solution.operands.reordering import reordering, reordering_refusals
@@ -171,11 +172,11 @@ def _buildable(problem_type: ProblemType, target: Target, items: Items, broad: b
         raise Refused(refusal)
     found: dict[Solution, Geometry] = {}
     refusals = Counter[Refusal]()
-    loops = [loop_asked_as(fixed["loop"], target)] if "loop" in fixed else loops_of(target)
+    loops = [loop_asked_as(fixed["loop"], problem_type, target)] if "loop" in fixed else loops_of(problem_type, target)
 
     def families() -> Iterator[Family]:
-        for loop in loops:  # Where the copy engine can read the operands as they are, the other loop never wins.
-            if all(solution.pack_a or solution.pack_b for solution in found):
+        for loop in loops:  # Where the copy engine feeds narrow operands as they are, the other loop never wins.
+            if is_wide(problem_type) or all(solution.pack_a or solution.pack_b for solution in found):
                 yield from LOOPS[loop.name].candidates(problem_type, target, fixed, broad)
 
     @functools.cache  # What the caller fixed makes many entries the same.

@@ -29,11 +29,13 @@ def geometry(problem_type: ProblemType, solution: Solution, target: Target) -> G
     target = target.with_lanes(solution.wave_lanes)
     for refusal in amd_refusals(problem_type, solution, target):
         raise Refused(refusal)
-    loop = loop_asked_as(solution.loop, target)
     for refusal in chain(piece_refusals(problem_type, solution), _reordering_refusals(problem_type, solution)):
         raise Refused(refusal)
-    if scheme := scheme_for(problem_type, solution.emulate_tf32):
-        g = replace(loop.geometry(type_of_pieces(problem_type, scheme), solution, target), pieces_of=problem_type)
+    scheme = scheme_for(problem_type, solution.emulate_tf32)
+    multiplied = type_of_pieces(problem_type, scheme) if scheme else problem_type
+    loop = loop_asked_as(solution.loop, multiplied, target)
+    if scheme:
+        g = replace(loop.geometry(multiplied, solution, target), pieces_of=problem_type)
     elif solution.reorder:
         plan = reordering(problem_type, solution.reorder)
         g = replace(loop.geometry(plan.type, solution, target), reordering=plan)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from gemmsmith.problem import DType, ProblemType
-from gemmsmith.problem.dtypes import BF16, E8M0, F16, F32, I8, I32, TF32
+from gemmsmith.problem.dtypes import BF16, E8M0, F16, F32, F64, I8, I32, TF32
 from gemmsmith.targets import MatrixInstruction, Target
 
 Rows = tuple[MatrixInstruction, ...]
@@ -29,6 +29,11 @@ def _narrowest(rows: Rows, factors: tuple[DType, DType], acc: DType, reads_share
 def instructions_for(factors: tuple[DType, DType], acc: DType, target: Target, *, reads_shared: bool) -> Rows:
     """Return the dense matrix instructions for these types, or else for the narrowest types that hold them exactly."""
     return _narrowest(target.instructions, factors, acc, reads_shared)
+
+
+def is_wide(problem_type: ProblemType) -> bool:
+    """Whether it multiplies in full f32 or f64, real or complex."""
+    return all(factor is problem_type.acc_type and factor.real in (F32, F64) for factor in problem_type.factor_types)
 
 
 def lane_instructions_for(problem_type: ProblemType, target: Target) -> Rows:

@@ -12,13 +12,14 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from gemmsmith.errors import InvalidInput
 
 T = TypeVar("T")
-LoopName = Literal["cooperative", "tdm", "specialized", "specialized warps"]
-AnyLoop = Annotated[T, "cooperative", "tdm", "specialized", "specialized warps"]
+LoopName = Literal["cooperative", "tdm", "specialized", "specialized warps", "specialized wide"]
+AnyLoop = Annotated[T, "cooperative", "tdm", "specialized", "specialized warps", "specialized wide"]
 Cooperative = Annotated[T, "cooperative", "tdm"]  # The TDM only changes how that loop's stages are filled.
-CopyEngine = Annotated[T, "tdm", "specialized", "specialized warps"]
-Specialized = Annotated[T, "specialized", "specialized warps"]
 Deferring = Annotated[T, "cooperative", "tdm", "specialized"]
+CopyEngine = Annotated[T, "tdm", "specialized", "specialized warps", "specialized wide"]
+Specialized = Annotated[T, "specialized", "specialized warps", "specialized wide"]
 Tdm = Annotated[T, "tdm"]
+LoneWorkers = Annotated[T, "cooperative", "tdm", "specialized wide"]  # The loops in which a worker may be one thread.
 
 Evicted = Literal["", "a", "b", "d", "ab", "ad", "bd"]
 Reordered = Literal["", "a", "b", "ab"]
@@ -54,7 +55,7 @@ class Solution:
     blocks_m: Cooperative[int] = _number(1, 1, 16)  # The instruction's blocks along M. The rest repeat along N.
     workers_m: AnyLoop[int] = _number(1, 1, 1024)
     workers_n: AnyLoop[int] = _number(1, 1, 1024)
-    lanes_m: Cooperative[int] = _number(0, 0, 64)  # Where a worker is one thread: a wave's lanes along M.
+    lanes_m: LoneWorkers[int] = _number(0, 0, 64)  # Where a worker is one thread: a wave's lanes along M.
     swap: AnyLoop[bool] = False  # B is the instruction's first operand, so the instruction's m runs along N.
     stages: AnyLoop[int] = _number(0, 0, 32)  # Copies of the A and B tiles in shared memory.
     occupancy: AnyLoop[int] = _number(1, 1, 16)  # Work-groups that must fit on a compute unit together.
@@ -98,7 +99,7 @@ class Solution:
     cache_b: Cooperative[CachePolicy] = ""
 
     # Two sets of workers in turns. While one multiplies, the other reads, or with a copy engine stores its own tile.
-    ping_pong: Annotated[bool, "cooperative", "specialized", "specialized warps"] = False
+    ping_pong: Annotated[bool, "cooperative", "specialized", "specialized warps", "specialized wide"] = False
 
     # The copy-engine loop.
     cluster_m: CopyEngine[int] = _number(1, 1, 16)  # Work-groups that share their loads by multicast.

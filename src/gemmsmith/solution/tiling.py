@@ -255,6 +255,11 @@ class Tiling(EpilogueGeometry):
         """Return how many of a worker's vectors of instruction tiles lie side by side, before the next worker's."""
         return 1
 
+    @cached_property
+    def instructions_per_step(self) -> int:
+        """Instructions along K that one batch of reads feeds."""
+        return 1
+
     @property
     def uses_accumulator_registers(self) -> bool:
         return False

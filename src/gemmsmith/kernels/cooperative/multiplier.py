@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import product
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Bytes, Number, Value
 from gemmsmith.kernels.cooperative.ablation import never
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import F16, F32, F64
-from gemmsmith.solution import CooperativeGeometry
 from gemmsmith.solution.operands.plan import AXIS_OF
+from gemmsmith.solution.tiling import Tiling
+
+# The parts of A and B in the four real products of a complex one. If multiply-adds make each for the whole tile before
+# the next, in this order, `ptxas` leaves the fewest conflicts between register banks: 2% faster on an H100.
+_PART_ORDER = ((0, 0), (1, 0), (1, 1), (0, 1))
 
 
 class _PairedHalves(Accumulator):
     """The sums of an instruction that keeps two f16 to a register."""
 
-    def __init__(self, g: CooperativeGeometry) -> None:
+    def __init__(self, g: Tiling) -> None:
         self.layout, self.dtype, self.per_tile, self.type = g.accumulator, F16, g.instruction.d.registers, ir.F32
         zero = ir.constant(0, ir.words(self.per_tile // 2))
         self.tiles = [[ir.variable(zero, uniform=False)] for _ in range(self.layout.registers // self.per_tile)]
@@ -32,7 +37,7 @@ class _PairedHalves(Accumulator):
 class _PairedParts(Accumulator):
     """Complex sums of which each instruction tile holds the real parts, and then the imaginary ones."""
 
-    def __init__(self, g: CooperativeGeometry) -> None:
+    def __init__(self, g: Tiling) -> None:
         self.layout, self.dtype, self.per_tile = g.accumulator, g.kernel_type.acc_type, g.instruction.d.registers
         self.type = ir.register_type(self.dtype)
         zero = ir.constant(0, ir.words(2 * self.per_tile * self.type.words))
@@ -49,7 +54,7 @@ class _PairedParts(Accumulator):
             self.tiles[index // self.per_tile][0].set(part, word)
 
 
-def new_accumulator(g: CooperativeGeometry) -> Accumulator:
+def new_accumulator(g: Tiling) -> Accumulator:
     results = g.instruction.d
     if g.pairs_parts:
         return _PairedParts(g)
@@ -60,7 +65,7 @@ def new_accumulator(g: CooperativeGeometry) -> Accumulator:
     )
 
 
-def break_register_coalescing(g: CooperativeGeometry, acc: Accumulator) -> None:
+def break_register_coalescing(g: Tiling, acc: Accumulator) -> None:
     """Multiply the finished sums by a one that `ptxas` cannot see through.
 
     Otherwise it keeps them in the registers from which vectors are stored. The main loop then pays with
@@ -74,17 +79,21 @@ def break_register_coalescing(g: CooperativeGeometry, acc: Accumulator) -> None:
 
 
 class Multiplier:
-    def __init__(self, g: CooperativeGeometry) -> None:
+    def __init__(self, g: Tiling, only_rows: Sequence[int] = ()) -> None:
+        """`only_rows` keeps it to some of a worker's instruction tiles along M."""
         self.g, self.repeats = g, {side: g.repeats(AXIS_OF[side]) for side in "ab"}
         self.sizes = {side: g.factor(side).registers // self.repeats[side] for side in "ab"}
-        rows, columns = range(self.repeats["a"]), range(self.repeats["b"])
+        height, columns = self.repeats["a"], range(self.repeats["b"])
+        rows = only_rows or range(height)
         # Each column of B, with the result tiles and the rows of A that it meets. Multiply-adds go to and fro, so
         # that each shares an operand with the last and can reuse its fetch.
-        snakes = g.instruction.d.threads == 1 and g.kernel_type.acc_type.parts == 1
+        is_alone = g.instruction.d.threads == 1
+        self.goes_by_parts = is_alone and g.target.vendor == "nvidia"
+        snakes = self.goes_by_parts or (is_alone and g.kernel_type.acc_type.parts == 1)
         self.sweeps = [
             (
                 self._registers("b", j, depth),
-                [(i + j * len(rows), self._registers("a", i, depth)) for i in rows][:: -1 if snakes and j % 2 else 1],
+                [(i + j * height, self._registers("a", i, depth)) for i in rows][:: -1 if snakes and j % 2 else 1],
             )
             for depth in range(g.instructions_per_step)
             for j in columns
@@ -111,6 +120,7 @@ class Multiplier:
         first = "b" if g.solution.swap else "a"
         conjugates = {"a": g.kernel_type.conjugate_a, "b": g.kernel_type.conjugate_b}
         other = conjugates["a" if g.solution.swap else "b"]
+        zero = ir.select(never(), 1, 0)
 
         @cache
         def factor(side: str, registers: range) -> Value:
@@ -121,12 +131,13 @@ class Multiplier:
                     parts += [real, imaginary]
                     continue
                 own = conjugates[side]  # The second column of the 2 x 2 block also conjugates the other factor.
-                parts += [real, _flipped(imaginary, own), _flipped(imaginary, own == other), _flipped(real, other)]
+                copies = _copied(imaginary, own == other, zero), _copied(real, other, zero)
+                parts += [real, _flipped(imaginary, own), *copies]
             return ir.concat(parts)
 
         products = [(tile, {"a": a, "b": b}) for b, sweep in self.sweeps for tile, a in sweep]
         # One doubled factor is in registers at a time.
-        for tile, registers in sorted(products, key=lambda product: product[1][first].start):
+        for tile, registers in sorted(products, key=lambda each: each[1][first].start):
             pair = [factor(side, registers[side]) for side in g.instruction_sides]
             ir.multiply(g.issued_instruction, acc.tiles[tile][0], *pair)
 
@@ -145,13 +156,22 @@ class Multiplier:
                 ]
             return factors[side, registers]
 
-        for b, sweep in self.sweeps:
-            for b_part, y in enumerate(factor("b", b)):
-                for tile, a in sweep[:: -1 if b_part else 1]:
-                    for a_part, x in enumerate(factor("a", a)):
-                        pair = x, _negated(y, g.kernel_type) if _is_negative(g.kernel_type, a_part, b_part) else y
-                        sums, ordered = acc.tiles[tile][a_part ^ b_part], pair[:: -1 if g.solution.swap else 1]
-                        ir.multiply(g.instruction, sums, *ordered, may_shorten=g.kernel_type.fast_accumulate)
+        for tile, a, b, a_part, b_part in self._real_products():
+            y, x = factor("b", b)[b_part], factor("a", a)[a_part]
+            pair = x, _negated(y, g.kernel_type) if _is_negative(g.kernel_type, a_part, b_part) else y
+            sums, ordered = acc.tiles[tile][a_part ^ b_part], pair[:: -1 if g.solution.swap else 1]
+            ir.multiply(g.instruction, sums, *ordered, may_shorten=g.kernel_type.fast_accumulate)
+
+    def _real_products(self) -> Iterator[tuple[int, range, range, int, int]]:
+        """Yield each instruction's result tile, its registers of A and B, and the part of each that it takes."""
+        parts = range(self.g.kernel_type.acc_type.parts)
+        if self.goes_by_parts:
+            for (a_part, b_part), (b, sweep) in product(_PART_ORDER[: len(parts) ** 2], self.sweeps):
+                yield from ((tile, a, b, a_part, b_part) for tile, a in sweep)
+            return
+        for (b, sweep), b_part in product(self.sweeps, parts):
+            for (tile, a), a_part in product(sweep[:: -1 if b_part else 1], parts):
+                yield tile, a, b, a_part, b_part
 
 
 def _is_negative(problem_type: ProblemType, a_part: int, b_part: int) -> bool:
@@ -165,6 +185,12 @@ def _flipped(number: Value, negative: bool) -> Value:
         return number
     *low, high = (ir.extract(number, word) for word in range(number.type.words))
     return ir.concat([*low, high ^ 1 << 31])
+
+
+def _copied(number: Value, negative: bool, zero: Value) -> Value:
+    """Return a copy that `ptxas` cannot see through. A register that an operand holds twice costs it many moves."""
+    low, high = (ir.extract(number, word) for word in (0, 1))
+    return ir.concat([low ^ zero, high ^ ((1 << 31) if negative else zero)])
 
 
 def _negated(value: Value, problem_type: ProblemType) -> Value:

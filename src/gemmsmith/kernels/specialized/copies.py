@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from gemmsmith import ir
+from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Operand, Value
 from gemmsmith.kernels.operands.multicast import receivers
+from gemmsmith.kernels.references import MAX_ELEMENT_BYTES
 from gemmsmith.kernels.scheduler.work import WorkItem, cluster_position
 from gemmsmith.kernels.specialized.group_ends import cut_at_group_end
 from gemmsmith.kernels.specialized.ring import StageRing
@@ -94,7 +96,8 @@ class TileCopies:
     def _coordinates(self, position: dict[str, Operand], depth: Value) -> list[Operand]:
         product, tile_k = self.item.product, self.g.solution.tile_k
         if self.g.kernel_type.ragged_axis != "k":
-            return product.descriptor_position(self.side, position)
+            first, *others = product.descriptor_position(self.side, position)
+            return [first * ceil_div(self.g.kernel_type.tensors[self.side].dtype.bytes, MAX_ELEMENT_BYTES), *others]
         return cut_at_group_end(product, position[self.axis], position["k"], depth, tile_k)
 
     def _lines(self, half: int) -> Iterator[tuple[Value, Value]]:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Signal
+from gemmsmith.kernels.cooperative.multiplier import new_accumulator
 from gemmsmith.kernels.operands.pairs import as_loaded
 from gemmsmith.kernels.scheduler.work import Work, WorkItem
 from gemmsmith.kernels.specialized.copies import TileCopies, descriptor_names
@@ -116,7 +117,7 @@ def _consume(
     for item in Work(g).work_items():
         with ir.when((item.round & 1).eq(team) if ping_pong else True):
             output.anticipate(item)
-            acc = Accumulator(g.accumulator, g.kernel_type.acc_type, g.instruction.d.registers, special_registers=False)
+            acc = new_accumulator(g)
             if ping_pong:
                 turns_passed = (item.round + 1) >> 1  # By the other team, once it has passed this one.
                 Signal(turns, team).wait((turns_passed + 1) & 1)

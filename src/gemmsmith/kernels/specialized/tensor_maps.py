@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gemmsmith.arithmetic import larger, smaller, where
-from gemmsmith.kernels.references import Argument, Ref, TensorMap
+from gemmsmith.arithmetic import ceil_div, larger, smaller, where
+from gemmsmith.kernels.references import MAX_ELEMENT_BYTES, Argument, Ref, TensorMap
 from gemmsmith.kernels.specialized.copies import output_boxes, output_descriptor
 from gemmsmith.kernels.specialized.group_ends import with_movable_end
 from gemmsmith.problem import Problem, ProblemType, Strides
@@ -34,12 +34,13 @@ def tensor_maps(
             steps.append(step)
         if name in "ab":  # With no K it is never used, but the descriptor must be valid.
             extents = [where(problem.k, extent, 1) for extent in extents]
+        units = ceil_div(tensor.dtype.bytes, MAX_ELEMENT_BYTES)
         return TensorMap(
             base=base,
-            element_bytes=tensor.dtype.bytes,
-            extents=tuple(extents),
+            element_bytes=tensor.dtype.bytes // units,
+            extents=(extents[0] * units, *extents[1:]),
             strides=tuple(where(size > 1, step, LINE_BYTES) for step, size in zip(steps, extents[1:], strict=True)),
-            box=(line_length, lines, 1, 1, 1)[: len(extents)],
+            box=(line_length * units, lines, 1, 1, 1)[: len(extents)],
         )
 
     maps: dict[str, Argument] = {}

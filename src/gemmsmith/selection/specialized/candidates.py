@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import stored_as
 from gemmsmith.selection.candidates import Candidates, Family, Fields, either
+from gemmsmith.solution.instructions import is_wide
 from gemmsmith.solution.operands.matrices import can_be_gathered, is_matrix
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.geometry import specialized_instructions
@@ -144,7 +145,8 @@ def _packings(problem_type: ProblemType, bits: int, *, is_open: bool) -> list[Fi
 def _suits(problem_type: ProblemType, side: str, bits: int) -> bool:
     """Whether an instruction that multiplies `bits`-bit values takes the operand's type, and its order."""
     tensor, factor = problem_type.tensors[side], problem_type.factor_types[side == "b"]
-    return tensor.dtype is stored_as(factor) and tensor.dtype.bits == bits and (tensor.fastest == "k" or bits == 16)
+    is_in_order = tensor.fastest == "k" or bits == 16 or is_wide(problem_type)
+    return tensor.dtype is stored_as(factor) and tensor.dtype.bits == bits and is_in_order
 
 
 def _for_pairs(problem_type: ProblemType, form: Form, swap: bool) -> Form:

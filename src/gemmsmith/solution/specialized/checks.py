@@ -2,6 +2,7 @@
 
 from gemmsmith.arithmetic import ceil_div, is_power_of_two
 from gemmsmith.problem.dtypes import F32, stored_as
+from gemmsmith.solution.instructions import is_wide
 from gemmsmith.solution.operands.matrices import can_be_gathered, is_matrix
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
@@ -15,7 +16,8 @@ _GATHERING_WORDS = 14  # What a gathering thread needs besides its rows' address
 
 def specialized_refusals(g: SpecializedGeometry) -> Refusals:
     solution, target = g.solution, g.target
-    if g.problem_type.acc_type.kind == "complex" or g.problem_type.batching in ("pointers", "list"):
+    is_narrow_complex = g.problem_type.acc_type.kind == "complex" and not is_wide(g.problem_type)
+    if is_narrow_complex or g.problem_type.batching in ("pointers", "list"):
         yield Refusal(
             f"the copy engine cannot serve a {g.problem_type.acc_type} product "
             f"with {g.problem_type.batching} batching; use loop=cooperative",
@@ -192,7 +194,7 @@ def _box_refusals(g: SpecializedGeometry, side: str) -> Refusals:
             f"the copy engine cannot convert {side.upper()} from {tensor.dtype} to {dtype}; {remedy}",
             [f"pack_{side}", "loop"],
         )
-    if tensor.fastest != "k" and dtype.bits != 16:
+    if tensor.fastest != "k" and dtype.bits != 16 and not is_wide(g.problem_type):
         yield Refusal(
             f"{dtype} is multiplied only with K contiguous, which {side.upper()} is not; {remedy}",
             [f"pack_{side}", "loop"],

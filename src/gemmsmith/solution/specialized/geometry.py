@@ -226,7 +226,8 @@ class SpecializedGeometry(StoreGeometry):
 
     @property
     def exchange_bytes(self) -> int:
-        return self.solution.cluster_k * self.result.registers * 4 * self.tile_threads if self.teams > 1 else 0
+        share = self.result.registers * self.partial_type.bytes * self.tile_threads
+        return self.solution.cluster_k * share if self.teams > 1 else 0
 
     def _stages_beside(self, epilogue_bytes: int) -> int:
         share = self.target.shared_bytes_per_unit // self.solution.occupancy - SIGNAL_BYTES
