@@ -158,7 +158,6 @@ def test_a_frozen_layer_does_not_keep_its_input(product, create_graph):
 
 def test_a_tall_layers_bias_gradient_is_summed_apart(monkeypatch):
     monkeypatch.setattr(passes, "MOST_SUMMED_ROWS", 3)
-    monkeypatch.setattr(passes, "MOST_NARROW_ROWS", 3)
     for _ in range(2):  # The second pass is replayed, but for that sum.
         inputs = leaves((5, 4), *MLP_SHAPES[1:])
         assert_same_with_gradients(functools.partial(gt.mlp, activation="silu"), stock_mlp, inputs)

@@ -23,10 +23,9 @@ from gemmsmith.torch.differentiable import is_column_major
 from gemmsmith.torch.replay import Launcher, replayed
 
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
-# A product's own bias gradient saves the host a call, and each of its work-groups reads 32 bytes of every row. On an
-# H100 that takes 0.66 of the time of PyTorch's sum for 8,192 or 50,432 rows of 768, but twice as long for 3,072.
+# A product's own bias gradient saves the host a call, but does not divide the rows among work-groups. In a step of
+# training on an H200, 50,432 rows of 768 took it about three times as long as PyTorch's sum, which does.
 MOST_SUMMED_ROWS = 2048
-MOST_NARROW_ROWS, NARROW_COLUMNS = 65536, 1024
 
 
 class Activation(NamedTuple):
@@ -136,8 +135,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _is_summed_by_product(gradient: Tensor) -> bool:
-    columns = gradient.shape[-1]
-    return bool(gradient.numel() <= columns * (MOST_NARROW_ROWS if columns <= NARROW_COLUMNS else MOST_SUMMED_ROWS))
+    return bool(gradient.numel() <= gradient.shape[-1] * MOST_SUMMED_ROWS)
 
 
 def _laid_out(gradient: Tensor, *, is_read_twice: bool) -> Tensor:

@@ -2,7 +2,7 @@
 
     gain = the time of the passes over memory that fusion saves
            - our expected shortfall on the bare products
-           - the host's time for an operator, unless a CUDA graph hides that
+           - a charge for the host's time in an operator, unless a CUDA graph hides that
 
 On Hopper, our long 16-bit products are about level with cuBLAS's, and our short ones are ahead. On other chips nothing
 has been measured, so a block must pay for a wide margin. Times are in microseconds, at an H100's rates.
@@ -27,7 +27,8 @@ BYTES_PER_MICROSECOND, FLOPS_PER_MICROSECOND = 3e6, 7e8
 SHORTFALL = {"sm_90a": 0.015}  # Of the products' time.
 UNMEASURED_SHORTFALL = 0.15
 SHORT_ROWS, SHORT_LEAD = 256, 0.1  # Up to so many rows, Hopper's kernels save that share of reading the weights.
-# What the host spends on an operator beyond Inductor's calls of cuBLAS: without a backward pass, and with one.
+# The charge for an operator's host time: without a backward pass, and with one. It is about a third of what the host
+# spends beyond Inductor's own calls, since the host is usually ahead of the GPU.
 BLOCK_HOST_TIME, LOSS_HOST_TIME = (10, 40), (300, 400)
 MOST_EMULATED_WORK = EMULATED_WORK // 64
 _ALIGNED_COLUMNS = 8
