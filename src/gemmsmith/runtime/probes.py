@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from gemmsmith.errors import Error
 from gemmsmith.ir import Signature
-from gemmsmith.kernels import launches
+from gemmsmith.kernels import TensorMap, launches
 from gemmsmith.kernels.arguments import RECORD_FIELD_BYTES, record_fields
 from gemmsmith.kernels.auxiliary.whole_sums import as_compiled
 from gemmsmith.problem import Problem
@@ -67,7 +67,14 @@ def _digest(probe: Probe, target: Target, signatures: Signatures) -> str:
             **step.arguments,
             **scalar_arguments(problem_type, dict.fromkeys(problem_type.epilogue.scalars, 17) | _SCALARS),
         }
-        told += [step.role, step.groups, [to_record(values[param.name]) for param in signatures[step.role].params]]
+        told += [step.role, step.groups, [_as_told(values[param.name]) for param in signatures[step.role].params]]
     if problem_type.batching == "list":
         told += [RECORD_FIELD_BYTES, record_fields(problem_type)]
     return hashlib.sha256(json.dumps(told, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _as_told(value: object) -> object:
+    """Return an argument's record, without the hint to L2 in a descriptor. No kernel depends on that."""
+    if isinstance(value, TensorMap):
+        value = replace(value, promotion_bytes=TensorMap.promotion_bytes)
+    return to_record(value)
