@@ -61,6 +61,13 @@ def test_a_gated_mlp_with_no_hidden_units_gives_its_residual():
     assert not torch.autograd.grad(y.sum(), x)[0].any()
 
 
+@pytest.mark.parametrize("shapes", [((), (4, 8), (8, 4)), ((2, 8), (8,), (8, 4)), ((2, 8), (4, 8), (4,))])
+def test_a_gated_mlp_names_the_shapes_that_it_takes(shapes):
+    x, gate, down = map(torch.ones, shapes)
+    with pytest.raises(InvalidInput, match="must have shapes"):
+        gemmsmith.torch.gated_mlp(x, gate, gate, down)
+
+
 def stock_loss(x, weight, bias, target, soft_cap=None, **options):
     logits = functional.linear(x, weight, bias).flatten(0, -2)
     logits = logits if soft_cap is None else soft_cap * torch.tanh(logits / soft_cap)

@@ -41,7 +41,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     soft_cap: float | None = None,
 ) -> Tensor:
-    """The cross-entropy of the logits x @ weight.T + bias, which are first capped to soft_cap * tanh(z / soft_cap).
+    """Return the cross-entropy of the logits x @ weight.T + bias, first capped to soft_cap * tanh(z / soft_cap).
 
     x is (..., d), weight is (classes, d), and target holds a class for each token. The loss is float32, or float64 for
     float64 inputs. A target that is out of range is refused on the CPU, and gives a loss of NaN on a GPU.
@@ -98,7 +98,7 @@ def _settings(
 
 
 def _tokens(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The rows, a class that is in range for each, which tokens count, and which of those have no valid class."""
+    """Return the rows, a class in range for each, which tokens count, and which of those have no valid class."""
     rows, target = x.reshape(target.numel(), x.shape[-1]), target.flatten().long()
     classes, counts = target.clamp(0, len(weight) - 1), target != ignore_index
     is_bad = counts & (classes != target)
@@ -169,7 +169,8 @@ def _shapes(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *set
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *settings: Any) -> list[Tensor]:
     ignore_index, reduction, smoothing, cap, *needs, gives_logits, trains = settings
     rows, classes, counts, is_bad = _tokens(x, weight, target, ignore_index)
-    head, losses = Head(weight, bias, smoothing, cap), x.new_empty(len(rows), dtype=wide_type(x))
+    head = Head(weight, bias, smoothing, cap)
+    losses = x.new_empty(len(rows), dtype=wide_type(x))
     first = slice(0, len(rows) if gives_logits else _first_rows(len(rows), weight, reduction))
     kept = _kept_sums(x, weight, len(rows), first.stop, reduction, [trains and each for each in needs])
     (sums, shares, *early), count = kept, counts.sum()
@@ -177,7 +178,8 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *se
         torch.div(
             counts, count.clamp(min=1).to(shares.dtype) if reduction == "mean" else shares.new_ones(()), out=shares
         )
-    later, is_early = _later_chunks(first.stop, len(rows), weight), any(each.numel() for each in early)
+    later = _later_chunks(first.stop, len(rows), weight)
+    is_early = any(each.numel() for each in early)
     # With no matrix to write, the chunks only bound the partial sums' workspace.
     matrix = _matrix(x, weight, later[0]) if is_early else None
     for number, cut in enumerate(later):
@@ -205,7 +207,9 @@ def _saved(tensors: Tensors, kept: Tensors, *settings: Any) -> tuple[Tensors, Te
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, *settings: Any) -> list[Tensor | None]:
     (x, weight, bias, target), (matrix, sums, shares, *early) = tensors, kept
     ignore_index, _, smoothing, cap, *_, wanted = settings
-    head, step, gradient = Head(weight, bias, smoothing, cap), len(matrix), gradient.to(shares.dtype)
+    head = Head(weight, bias, smoothing, cap)
+    step = len(matrix)
+    gradient = gradient.to(shares.dtype)
     found = [
         dtype and each.new_empty(each.shape, dtype=dtype) for each, dtype in zip(tensors[:3], wanted, strict=False)
     ]
@@ -222,13 +226,12 @@ def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, *settings: Any)
             torch.mul(early[0], gradient, out=of_rows[step:])
     else:
         later = _later_chunks(step, len(rows), weight)
-        classes, again = _tokens(x, weight, target, ignore_index)[1], _matrix(x, weight, later[0])
+        classes = _tokens(x, weight, target, ignore_index)[1]
+        again = _matrix(x, weight, later[0])
         early = [None, *(each if each is None else torch.empty_like(each, dtype=shares.dtype) for each in found[1:])]
         for number, cut in enumerate(later):
-            chunk, into = (
-                head.losses(rows[cut], classes[cut], again),
-                [None if of_rows is None else of_rows[cut], *early[1:]],
-            )
+            chunk = head.losses(rows[cut], classes[cut], again)
+            into = [None if of_rows is None else of_rows[cut], *early[1:]]
             head.add_gradients(rows[cut], again, factors[cut] / chunk.sums, into, into if number else [None] * 3)
     into = [None if of_rows is None else of_rows[:step], *found[1:]]
     head.add_gradients(rows[:step], matrix, factors[:step] / sums[:step], into, early, times)

@@ -7,6 +7,7 @@ A layer is stated once, as a `Layer`, and each call takes the cheapest of the ro
     unfused     the layer's formula, on `unfused_linear` and PyTorch's own functions
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,7 +62,9 @@ class Layer:
         products: Callable[..., Sequence[Product]],
         unfused: Callable[..., Tensor],
     ) -> None:
-        self.count, self.autocast, self.is_rowwise = tensors.count(",") + 1, tuple(autocast), is_rowwise
+        self.count = tensors.count(",") + 1
+        self.autocast = tuple(autocast)
+        self.is_rowwise = is_rowwise
         self.forward, self.backward, self.shapes, self.unfused = forward, backward, shapes, unfused
         self.has_residual, self.keeps_layout, self.saved = has_residual, keeps_layout, saved
         settings, count = settings and f"{settings}, ", self.count
@@ -187,8 +190,13 @@ class Layer:
 
 
 def shape_only(tensor: Tensor) -> Tensor:
-    """A stand-in that keeps none of the tensor's memory alive, and lets it be overwritten."""
+    """Return a stand-in that keeps none of the tensor's memory alive, and lets it be overwritten."""
     return tensor.new_empty_strided(tensor.shape, [0] * tensor.ndim)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Return it as a matrix whose rows are all of its leading axes."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def is_column_major(weight: Tensor) -> bool:

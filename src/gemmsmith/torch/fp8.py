@@ -55,14 +55,16 @@ def _refuse(*_: Any) -> NoReturn:
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, *rest: Any) -> list[Tensor]:
     *_, dtype, _ = rest
     y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
-    rows, columns = Quantized(data, scales, ACTIVATION_FORMAT), gemmsmith.quantize(weight, WEIGHT_FORMAT).mT
+    rows = Quantized(data, scales, ACTIVATION_FORMAT)
+    columns = gemmsmith.quantize(weight, WEIGHT_FORMAT).mT
     gemmsmith.matmul(rows, columns, bias=bias, out=y.view(-1, weight.shape[0]))
     return [y]
 
 
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, dtype: torch.dtype, wanted: Wanted) -> list[Any]:
     x, weight, *_, data, scales = tensors
-    dy, found = gradient.reshape(-1, gradient.shape[-1]), list[Tensor | None]([None] * len(tensors))
+    dy = gradient.reshape(-1, gradient.shape[-1])
+    found = list[Tensor | None]([None] * len(tensors))
     axes = (-1,) * bool(wanted[0]) + (-2,) * bool(wanted[1])
     quantized = gemmsmith.quantize(dy, ACTIVATION_FORMAT, axis=axes)
     if wanted[0]:

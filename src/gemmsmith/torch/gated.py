@@ -16,9 +16,9 @@ from torch import Tensor
 
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.errors import InvalidInput, unknown
-from gemmsmith.torch.differentiable import Layer, Tensors, Wanted
+from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, as_rows
 from gemmsmith.torch.gating import gated_gradients, gated_halves
-from gemmsmith.torch.layers import check_layer, check_residual
+from gemmsmith.torch.layers import check_residual
 from gemmsmith.torch.modes import check_tensors, recorded_by_fx
 from gemmsmith.torch.passes import ACTIVATIONS, result_type
 from gemmsmith.torch.products import unfused_linear
@@ -44,13 +44,12 @@ def gated_mlp(
         if node is not None:
             return node
     check_tensors(x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
-    check_layer("s", gate_weight, None)
-    check_layer("s", down_weight, None)
     if x.is_complex():
         raise InvalidInput(f"x is {x.dtype}, but a gate is a real function; use matmul")
     if activation not in ACTIVATIONS:
         raise unknown("activation", activation, ACTIVATIONS)
-    if up_weight.shape != gate_weight.shape or (x.shape[-1], down_weight.shape[1]) != tuple(gate_weight.shape)[::-1]:
+    has_axes = x.ndim > 0 and gate_weight.ndim == down_weight.ndim == 2 and up_weight.shape == gate_weight.shape
+    if not has_axes or (down_weight.shape[1], x.shape[-1]) != tuple(gate_weight.shape):
         shapes = ", ".join([str(tuple(each.shape)) for each in tensors])
         raise InvalidInput(f"x and the weights must have shapes (..., d), (n, d), (n, d) and (out, n), not {shapes}")
     if residual is not None:
@@ -96,7 +95,7 @@ def _backward_pass(on: Launcher, *given: Any) -> list[Tensor | None]:
     dy, x, gate, up, down, g, u, h, activation, (of_x, of_gate, of_up, of_down) = given
 
     def weight_gradient(of_result: Tensor, operand: Tensor, dtype: Any) -> Tensor | None:
-        return on.matmul(_rows(of_result).t(), _rows(operand), out_dtype=dtype) if dtype else None
+        return on.matmul(as_rows(of_result).t(), as_rows(operand), out_dtype=dtype) if dtype else None
 
     ddown = weight_gradient(dy, h, of_down)
     if not (of_x or of_gate or of_up):
@@ -107,10 +106,6 @@ def _backward_pass(on: Launcher, *given: Any) -> list[Tensor | None]:
         dx = on.matmul(dg, gate, out_dtype=of_x)
         on.matmul(du, up, c=dx, beta=1, out=dx)
     return [dx, weight_gradient(dg, x, of_gate), weight_gradient(du, x, of_up), ddown]
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _saved(tensors: Tensors, kept: Tensors, activation: str, wanted: Wanted) -> tuple[Tensors, Tensors]:

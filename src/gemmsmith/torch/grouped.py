@@ -18,7 +18,7 @@ from gemmsmith.torch.replay import Launcher, replayed
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | Sequence[int]) -> Tensor:
-    """As `gemmsmith.grouped_matmul`, in either form. Rows past the last offset give zeros, and get zero gradients."""
+    """Multiply as `gemmsmith.grouped_matmul` does. Rows past the last offset give zeros, and get zero gradients."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         if (node := recorded_by_fx(grouped_matmul, a, b, offsets)) is not None:
             return node

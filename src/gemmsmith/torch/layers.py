@@ -59,7 +59,7 @@ def mlp(
     activation: str,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """Two `linear`s with `activation` between them, whose derivative is then fused into the backward pass too."""
+    """Apply two `linear`s with `activation` between them, whose derivative is fused into the backward pass too."""
     tensors = x, weight1, bias1, weight2, bias2
     if not (isinstance(x, Tensor) and isinstance(weight1, Tensor)):
         node = recorded_by_fx(mlp, *tensors, activation=activation, residual=residual)

@@ -20,13 +20,13 @@ def check_tensors(**given: object) -> None:
 
 
 def check_one_device(*tensors: Tensor | None) -> None:
-    """For traced calls. A launch checks this itself."""
+    """Refuse a traced call whose tensors are on different devices. A launch checks this itself."""
     if len(devices := {str(tensor.device) for tensor in tensors if tensor is not None}) > 1:
         raise InvalidInput(f"the tensors are on {' and '.join(sorted(devices))}; move them to one device")
 
 
 def recorded_by_fx(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Any:
-    """Under `torch.fx.symbolic_trace`, whose arguments are not tensors, a node that calls `function`. Else None."""
+    """Return a node that calls `function` under `torch.fx.symbolic_trace`, whose arguments are not tensors, or None."""
     for argument in (*arguments, *options.values()):
         if isinstance(argument, torch.fx.Proxy):
             return argument.tracer.create_proxy("call_function", function, arguments, options)

@@ -64,5 +64,6 @@ class Sequential(nn.Sequential):  # type: ignore[misc]
                 input = mlp(input, first.weight, first.bias, left[1].weight, left[1].bias, activation=activation)
                 left = left[2:]
             else:
-                input, left = linear(input, first.weight, first.bias, activation=activation), left[1:]
+                input = linear(input, first.weight, first.bias, activation=activation)
+                left = left[1:]
         return input

@@ -47,12 +47,12 @@ ACTIVATIONS = {
 def forward(
     x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor | None, b2: Tensor | None, activation: str | None, trains: bool
 ) -> list[Tensor]:
-    """The result, and if it `trains`, those of z and h that the backward pass needs."""
+    """Return the result, and if it `trains`, those of z and h that the backward pass needs."""
     return replayed(_forward, (x, w1, b1, w2, b2, None), activation, trains)
 
 
 def forward_with_residual(*given: Any) -> list[Tensor]:
-    """As `forward`, with a residual after the parameters. A lone layer then has no activation."""
+    """Do as `forward` does, with a residual after the parameters. A lone layer then has no activation."""
     return replayed(_forward, given[:-2], *given[-2:])
 
 
@@ -88,7 +88,7 @@ def backward(
     activation: str | None,
     wanted: Sequence[torch.dtype | None],
 ) -> list[Tensor | None]:
-    """The gradients of x, w1, b1, w2 and b2, each in its `wanted` type. One with no type is left out."""
+    """Return the gradients of x, w1, b1, w2 and b2, each in its `wanted` type. One with no type is left out."""
     x, w1, _, w2, *_ = inputs
     z, h, *_ = *kept, None, None
     last_bias, inside = 2 if w2 is None else 4, list(wanted[:5])

@@ -18,7 +18,7 @@ from gemmsmith.torch.subclasses import are_distributed, beneath_function_modes, 
 
 
 def matmul(a: Tensor, b: Tensor | Quantized) -> Tensor:
-    """As `torch.matmul`. b may also be the transpose of a frozen, `Quantized` weight."""
+    """Multiply as `torch.matmul` does. b may also be the transpose of a frozen, `Quantized` weight."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         if isinstance(b, Quantized):
             from gemmsmith.torch.layers import linear  # It builds on this module.
@@ -43,7 +43,7 @@ def matmul(a: Tensor, b: Tensor | Quantized) -> Tensor:
 
 
 def unfused_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, under any transform or mode. A subclass that has its own `F.linear` gets that."""
+    """Compute `F.linear`, under any transform or mode. A subclass that has its own `F.linear` gets that."""
     if not _is_ours(x, weight, *([] if bias is None else [bias])):
         return functional.linear(x, weight, bias)
     if has_foreign_function_mode():
@@ -126,7 +126,7 @@ def _shape_only(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _mapped(_: Any, axes: Sequence[int | None], a: Tensor, b: Tensor) -> tuple[Tensor, int]:
-    """For `torch.vmap`: the mapped axis becomes the outermost batch axis."""
+    """Multiply under `torch.vmap`. The mapped axis becomes the outermost batch axis."""
     a, b = (
         each.unsqueeze(0) if axis is None else each.movedim(axis, 0) for each, axis in zip((a, b), axes, strict=True)
     )

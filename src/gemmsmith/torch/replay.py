@@ -43,7 +43,7 @@ class Launcher:
         self.precision = precision
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-        """For an output of `matmul`."""
+        """Allocate an output of `matmul`."""
         return like.new_empty(shape, dtype=dtype)
 
     def matmul(self, a: Tensor, b: Tensor, **options: Any) -> Any:
@@ -140,7 +140,7 @@ class _Tape:
 
 
 def replayed(run: Callable[..., list[Any]], inputs: Tensors, *settings: Hashable) -> list[Any]:
-    """`run(launcher, *inputs, *settings)`, which gives new dense tensors, and never looks at the inputs' values."""
+    """Call `run(launcher, *inputs, *settings)`, which gives new dense tensors and never looks at the inputs' values."""
     multiplied_as = precision(inputs[0])
     key, addresses = [run, multiplied_as, *settings], []
     try:

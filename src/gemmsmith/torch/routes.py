@@ -65,7 +65,7 @@ def has_foreign_function_mode() -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is, or stands for, a strided array whose class gives no function a meaning of its own."""
+    """Say whether it is, or stands for, a strided array whose class gives no function a meaning of its own."""
     kind = type(tensor)
     if kind not in _TRACED and not _only_wraps(kind):
         return False

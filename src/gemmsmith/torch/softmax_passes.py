@@ -31,7 +31,7 @@ _DIAGONAL_BLOCK = 64
 
 
 def _logits(acc: Any, cap: Any) -> tuple[Any, Any]:
-    """The capped logits, and their derivative."""
+    """Return the capped logits, and their derivative."""
     if cap is None:
         return acc, None
     squashed = np.tanh(acc / cap)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def is_jagged(tensor: Any) -> bool:
-    """Whether it is a nested tensor whose `values()` hold its rows."""
+    """Say whether it is a nested tensor whose `values()` hold its rows."""
     return isinstance(tensor, Tensor) and tensor.layout == torch.jagged and tensor._ragged_idx != tensor.ndim - 1
 
 
@@ -28,7 +28,7 @@ def jagged_like(rows: Tensor, jagged: Tensor) -> Tensor:
 
 
 def are_distributed(*tensors: Tensor) -> bool:
-    """Whether all are DTensors. If they are, DTensor is told how our product may be sharded."""
+    """Say whether all are DTensors. If they are, DTensor is told how our product may be sharded."""
     module = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and no DTensor exists without it.
     return module is not None and all(isinstance(each, module.DTensor) for each in tensors) and _shardings_are_known()
 
@@ -48,7 +48,7 @@ def _register_shardings() -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
     def shardings(a: Any, b: Any) -> list[tuple[list[Any], list[Any]]]:
-        """The placement of the result, and those of the operands that give it, on one axis of the mesh."""
+        """Return the placement of the result, and those of the operands that give it, on one axis of the mesh."""
         choices = [([Replicate()], [Replicate(), Replicate()])]
         choices.append(([Partial()], [Shard(a.ndim - 1), Shard(max(b.ndim - 2, 0))]))
         if b.ndim == 2:

@@ -50,10 +50,8 @@ def sum_along_k(g: Tiling, name: str) -> None:
                 parts = numbers_in(term.value, term.offset // held.bytes, held)
                 totals.set(index % across, added(totals.get(index % across), tuple(ir.convert(x, type) for x in parts)))
     row_bytes = KEPT_PER_GROUP * dtype.bytes
-    buffer, mine = (
-        ir.shared("sums", teams * row_bytes),
-        origin[summed] // along * row_bytes + origin[kept] * dtype.bytes,
-    )
+    buffer = ir.shared("sums", teams * row_bytes)
+    mine = origin[summed] // along * row_bytes + origin[kept] * dtype.bytes
     for index in range(across):
         ir.store_shared(buffer, mine + index * dtype.bytes, packed([totals.get(index)], dtype), dtype.bytes)
     ir.barrier()

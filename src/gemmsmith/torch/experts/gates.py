@@ -114,12 +114,12 @@ def _read(operands: Step, values: Sequence[Any]) -> list[Any]:
 
 
 def gate_forward(acc: Any, *, gate: str, keeps: bool) -> Any:
-    """The first product's epilogue. If it `keeps` the pre-activation, that follows the result."""
+    """Compute the first product's epilogue. If it `keeps` the pre-activation, that follows the result."""
     return (Gate.of(gate)(acc), acc) if keeps else (Gate.of(gate)(acc),)
 
 
 def gate_backward(acc: Any, *, gate: str, z: Any, weights: Any, of_bias: Any, gives: str) -> Any:
-    """The epilogue of dy @ down. Its results are those of these that it `gives`, in that order:
+    """Compute the epilogue of dy @ down. Its results are those of these that it `gives`, in that order:
 
     z   The gradient of the pre-activation.
     h   The activation times the router's weight, which the gradient of `down` sums.

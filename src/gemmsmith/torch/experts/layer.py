@@ -35,7 +35,7 @@ def moe(
     down_bias: Tensor | None = None,
     alternating: bool = False,
 ) -> Tensor:
-    """For each token, the sum over its k experts e of weight * (gated(x @ gate_up[e].T) @ down[e].T).
+    """Return, for each token, the sum over its k experts e of weight * (gated(x @ gate_up[e].T) @ down[e].T).
 
     x                           (..., d).
     gate_up, down               (E, 2n, d) with the gate first, and (E, d, n). Either may be a frozen `Quantized`.

@@ -12,7 +12,6 @@
 Nothing is atomic, and the host reads no value, so results repeat bit for bit and a graph can capture both passes.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from torch import Tensor
 
 import gemmsmith
 from gemmsmith.api.operands import Quantized
-from gemmsmith.torch.differentiable import Tensors, Wanted
+from gemmsmith.torch.differentiable import Tensors, Wanted, as_rows
 from gemmsmith.torch.experts.gates import gate_backward, gate_forward
 from gemmsmith.torch.experts.tables import Routing, routed, sum_rows
 from gemmsmith.torch.experts.weights import PARTS, TURNED, put_together
@@ -59,10 +58,6 @@ def plain(weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
     return gemmsmith.dequantize(weight).to(dtype) if isinstance(weight, Quantized) else weight
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
 def _by_expert(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.unsqueeze(1)
 
@@ -80,7 +75,7 @@ def _forward_pass(on: Launcher, *given: Any) -> list[Tensor]:
     x, index, weights, up_bias, down_bias, up, down = Experts.of(given, up_form, down_form).multipliable()
     offsets, tokens, positions, _ = routed(on, index, up.shape[0])
     fused = {"epilogue": gate_forward, "epilogue_args": {"gate": gate, "keeps": trains}, "out_dtype": x.dtype}
-    h, *kept = on.grouped_matmul(_rows(x), up.mT, offsets, rows=tokens, bias=_by_expert(up_bias), **fused)
+    h, *kept = on.grouped_matmul(as_rows(x), up.mT, offsets, rows=tokens, bias=_by_expert(up_bias), **fused)
     rows = on.grouped_matmul(h, down.mT, offsets, bias=_by_expert(down_bias), out_dtype=x.dtype)
     y = on.empty(x, (*x.shape[:-1], down.shape[1]))
     return [sum_rows(on, rows, positions, index.shape[-1], weights, y), *kept]
@@ -95,7 +90,7 @@ def backward(gradient: Tensor, tensors: Tensors, kept: Tensors, *settings: Any) 
 
 def _backward_pass(on: Launcher, *given: Any) -> list[Tensor | None]:
     gradient, z, gate, up_form, down_form, wanted = given[COUNT:]
-    layer, dy = Experts.of(given, up_form, down_form).multipliable(), _rows(gradient)
+    layer, dy = Experts.of(given, up_form, down_form).multipliable(), as_rows(gradient)
     routing = routed(on, layer.index, layer.up.shape[0], layer.weights)
     assert routing.weights is not None
     found: list[Tensor | None] = [None] * COUNT
@@ -106,7 +101,7 @@ def _backward_pass(on: Launcher, *given: Any) -> list[Tensor | None]:
         column = routing.weights.to(dy.dtype).unsqueeze(1)
         found[DOWN_BIAS] = _sum_over_rows(on, routing, dy, column, wanted[DOWN_BIAS], is_turned=False).squeeze(2)
     if wanted[UP]:
-        found[UP] = _sum_over_rows(on, routing, _rows(layer.x), parts["z"], wanted[UP], is_turned=up_form != TURNED)
+        found[UP] = _sum_over_rows(on, routing, as_rows(layer.x), parts["z"], wanted[UP], is_turned=up_form != TURNED)
     if wanted[UP_BIAS]:
         ones = dy.new_ones((len(z), 1))
         found[UP_BIAS] = on.grouped_matmul(parts["z"].t(), ones, routing.offsets, out_dtype=wanted[UP_BIAS]).squeeze(2)
@@ -130,7 +125,8 @@ def _through_the_gate(
     assert routing.weights is not None
     of_bias, gathered = None, {"offsets": routing.offsets, "rows": routing.tokens}
     if "w" in gives and layer.down_bias is not None:
-        column, wide = layer.down_bias.to(dy.dtype).unsqueeze(2), torch.promote_types(dy.dtype, torch.float32)
+        column = layer.down_bias.to(dy.dtype).unsqueeze(2)
+        wide = torch.promote_types(dy.dtype, torch.float32)
         of_bias = on.grouped_matmul(dy, column, out_dtype=wide, **gathered).squeeze(1)
     arguments = {"gate": gate, "z": z, "weights": routing.weights.unsqueeze(1), "of_bias": of_bias, "gives": gives}
     of_matrices = None if gives == "w" else dy.dtype  # The router's gradient alone is no matrix.

@@ -57,7 +57,8 @@ def _launch(
     tensors = {name: tensor for name, tensor in {**read, **written}.items() if tensor is not None}
     spans = {name: TORCH.span(name, tensor) for name, tensor in tensors.items()}
     place = next(iter(spans.values())).place
-    device, stream = device_for(place, None, None), None if place == HOST else TORCH.stream(place)
+    device = device_for(place, None, None)
+    stream = None if place == HOST else TORCH.stream(place)
     outputs = [name for name in written if name in tensors]
     on.launch(_Kernels(device, _bound(bind, device, *sizes), spans, outputs, place, stream), tensors)
 

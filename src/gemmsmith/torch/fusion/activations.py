@@ -27,7 +27,7 @@ class Activated(NamedTuple):
 
 
 def activation_after(z: Node) -> Activated | None:
-    """The activation that is the only use of `z`."""
+    """Return the activation that is the only use of `z`."""
     following = _functions_of(z)
     for end in reversed(following):
         nodes = _ancestors(end, following)
@@ -40,7 +40,7 @@ def activation_after(z: Node) -> Activated | None:
 
 
 def _functions_of(z: Node) -> list[Node]:
-    """The elementwise nodes whose only inputs are `z`, each other and constants, each after its inputs."""
+    """Return the elementwise nodes whose only inputs are `z`, each other and constants, each after its inputs."""
     found = [z]
     for node in found:
         for user in node.users:

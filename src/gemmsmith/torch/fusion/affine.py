@@ -28,7 +28,7 @@ class Affine(NamedTuple):
 
 
 def affine_at(node: Node) -> Affine | None:
-    """The layer whose product is `node`."""
+    """Return the layer whose product is `node`."""
     name = operation(node)
     if name == "linear":
         x, weight, bias = (argument(node, *place) for place in enumerate(("input", "weight", "bias")))

@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 
 def blocks_in(graph: Graph) -> list[Block]:
-    """Every block, the larger kinds first. They overlap, so a caller takes one and drops those that it meets."""
+    """Return every block, the larger kinds first. They overlap, so a caller takes one and drops those that it meets."""
     layers = [layer for node in graph.nodes if (layer := affine_at(node))]
     starting = {layer.nodes[0]: layer for layer in layers}
     ending = {layer.result: layer for layer in layers}
@@ -88,7 +88,7 @@ def _packed(both: Affine, starting: Mapping[Node, Affine]) -> Block | None:
 
 
 def _gating(gate: Node) -> tuple[Activated, Node, Node] | None:
-    """For f(gate) * other: the activation, the other factor, and their product."""
+    """Return the activation, the other factor and the product of f(gate) * other."""
     found = activation_after(gate)
     product = found and only_user(found.nodes[-1])
     if not found or product is None or operation(product) != "mul" or len(product.args) != 2:
@@ -98,7 +98,7 @@ def _gating(gate: Node) -> tuple[Activated, Node, Node] | None:
 
 
 def _followed(block: Block, starting: Mapping[Node, Affine]) -> Block | None:
-    """With the layer that alone reads its result, after any dropout that drops nothing."""
+    """Return it with the layer that alone reads its result, after any dropout that drops nothing."""
     nodes = _with_idle_dropouts(block.nodes)
     readers = [user for user in nodes[-1].users if not _only_measures(user)]
     last = starting.get(readers[0]) if len(readers) == 1 else None
@@ -126,7 +126,7 @@ def _only_measures(node: Node) -> bool:
 
 
 def _sizes_from(x: Node) -> list[Node]:
-    """The nodes that work out shapes from that of `x`, as the views round an `addmm` need."""
+    """Return the nodes that work out shapes from that of `x`, as the views round an `addmm` need."""
     found = [user for user in x.users if _only_measures(user)]
     for node in found:
         found += [

@@ -22,7 +22,7 @@ _FUNCTIONS: dict[Any, str] = {
 
 
 def operation(node: Any) -> str | None:
-    """Its name, if it is one of the operations that patterns are made of."""
+    """Return its name, if it is one of the operations that patterns are made of."""
     if not isinstance(node, Node) or "out" in node.kwargs:
         return None
     if node.op == "call_method":
@@ -40,12 +40,12 @@ def is_in_place(node: Node) -> bool:
 
 
 def is_pure(node: Node) -> bool:
-    """Whether it is known to write no tensor and to change no mode, so that a product may move past it."""
+    """Say whether it is known to write no tensor and to change no mode, so that a product may move past it."""
     return node.op in ("placeholder", "get_attr") or (operation(node) is not None and not is_in_place(node))
 
 
 def example(node: Any) -> Any:
-    """A tensor like the node's, or None. Dynamo knows every node's, and `swap` only those of parameters."""
+    """Return a tensor like the node's, or None. Dynamo knows every node's, and `swap` only those of parameters."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
     return value if isinstance(value, Tensor) else None
 

@@ -72,7 +72,8 @@ def _fusions(module: nn.Module, request: Request) -> Iterator[Fusion]:
         trace = traced(module, is_training, opaque)
         if trace is None or trace.facts == last:
             continue
-        last, blocks = trace.facts, rewrite(trace.graph, request.functions, _is_of_parameters)
+        last = trace.facts
+        blocks = rewrite(trace.graph, request.functions, _is_of_parameters)
         # A child's own `forward` does as well for a lone product.
         if any(block.activation or "." not in block.layers[0].weight.target for block in blocks):
             yield Fusion(

@@ -18,7 +18,8 @@ _TOKENS, _WIDTH = 6, 4
 
 
 def follows_its_flags(module: nn.Module) -> bool:
-    home, forward = sys.modules.get("transformers.integrations.moe"), stock_class(module).forward
+    home = sys.modules.get("transformers.integrations.moe")
+    forward = stock_class(module).forward
     captured = [cell.cell_contents for cell in getattr(forward, "__closure__", None) or ()]
     if home is None or not any(isinstance(each, home.ExpertsInterface) for each in captured):
         return False

@@ -59,7 +59,8 @@ class QuantizedLinear(BaseLinear):
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()` and its like must not round the scales. On a new GPU, the weight is laid out for that."""
-        device, types = self.weight.device, {name: each.dtype for name, each in self.named_buffers(recurse=False)}
+        device = self.weight.device
+        types = {name: each.dtype for name, each in self.named_buffers(recurse=False)}
         for name, dtype in types.items():
             self._buffers[name] = self._buffers[name].view(getattr(torch, f"int{8 * dtype.itemsize}"))
         try:

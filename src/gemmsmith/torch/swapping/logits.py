@@ -69,7 +69,7 @@ class Logits:
         return self._tensor
 
     def for_the_caller(self) -> Tensor | None:
-        """None if only the loss needed them."""
+        """Return the logits, or None if only the loss needed them."""
         return None if self._source.is_in_a_loss and not self._source.is_computed else self.tensor()
 
     @property
@@ -121,7 +121,8 @@ class Logits:
         return self._then(form, Tensor.flatten, start_dim, end_dim)
 
     def _reshaped(self, shape: Sequence[Any]) -> Form | None:
-        shape, hidden = shape[0] if isinstance(shape[0], (tuple, list)) else shape, self._form.hidden
+        shape = shape[0] if isinstance(shape[0], (tuple, list)) else shape
+        hidden = self._form.hidden
         if len(shape) < 2 or shape[-1] != self.shape[-1]:
             return None
         return self._form.changed(hidden=hidden.reshape(*shape[:-1], hidden.shape[-1]))
@@ -156,7 +157,7 @@ class Logits:
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> Tensor | None:
-        """None if it is not the loss that we fuse."""
+        """Compute the loss, or return None if it is not the one that we fuse."""
         source, (hidden, dtype, scale, cap) = self._source, self._form
         is_usual = weight is None and size_average is None and reduce is None and isinstance(target, Tensor)
         if not is_usual or self.ndim != 2 or target.dtype != torch.int64 or source.is_computed:
@@ -220,7 +221,7 @@ def _is_positive(value: Any) -> bool:
 
 
 def _selects_rows(index: Any, ndim: int) -> bool:
-    """Whether it slices only the leading axes, as `[..., :-1, :]` and `[:, :-1]` do."""
+    """Say whether it slices only the leading axes, as `[..., :-1, :]` and `[:, :-1]` do."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is Ellipsis or isinstance(part, (slice, int)) for part in parts):
         return False
@@ -231,7 +232,7 @@ def _selects_rows(index: Any, ndim: int) -> bool:
 
 
 def replaced(value: Any, function: Callable[[Logits], Any]) -> Any:
-    """`value`, with `function` of any logits that it holds in tuples, lists, mappings or dataclasses."""
+    """Return `value`, with `function` of any logits that it holds in tuples, lists, mappings or dataclasses."""
     if isinstance(value, Logits):
         return function(value)
     if not _holds_logits(value):

@@ -30,7 +30,7 @@ class Head(BaseLinear):
 
 
 def head_of(model: nn.Module) -> str:
-    """Its name. A wrong guess could only miss the fusion, since `Logits` computes whatever is asked of it."""
+    """Return its name. A wrong guess could only miss the fusion, since `Logits` computes whatever is asked of it."""
     layers = {module: name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name}
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None:

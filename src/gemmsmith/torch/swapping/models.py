@@ -100,7 +100,7 @@ def _skipped(model: nn.Module, skip: Iterable[str]) -> set[nn.Module]:
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
-    """The modules that peft has added."""
+    """Return the modules that peft has added."""
     holders = [
         getattr(each, name, None) for each in model.modules() for name in getattr(type(each), "adapter_layer_names", ())
     ]

@@ -30,7 +30,10 @@ class Report:
         self.taken[id(weight)] = weight.numel()
 
     def say(self, model: nn.Module) -> None:
-        """One line in the log, which goes to stderr by default. Linear layers that were missed also get a warning."""
+        """Write one line to the log, which goes to stderr by default.
+
+        Linear layers that were missed also get a warning.
+        """
         weights, left = dict(self.taken), []
         for name, module in model.named_modules():
             own = {id(each): each.numel() for each in _multiplied(module) if id(each) not in self.taken}
@@ -62,7 +65,7 @@ class Report:
 
 
 def _multiplied(module: nn.Module) -> list[Tensor]:
-    """Its own matrices and filters. A table of embeddings is not one, nor is a stack of one that is added."""
+    """Return its own matrices and filters. A table of embeddings is not one, nor is a stack of one that is added."""
     if isinstance(module, _LOOKED_UP):
         return []
     parameters = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]

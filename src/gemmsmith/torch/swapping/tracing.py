@@ -37,12 +37,12 @@ class _Untraceable(Exception):
 
 
 def stock_forward(kind: type) -> Any:
-    """The `forward` that the model's author wrote, if `kind` is one of our replacements for their class."""
+    """Return the `forward` that the model's author wrote, if `kind` is one of our replacements for their class."""
     return vars(kind).get("_stock", kind).forward
 
 
 def traced(module: nn.Module, is_training: bool, opaque: Collection[nn.Module] = ()) -> Trace | None:
-    """For a call with only the required arguments, by position. Children that have children stay calls."""
+    """Trace a call with only the required arguments, by position. Children that have children stay calls."""
     graph, facts, forward = fx.Graph(), Facts(type(module)), stock_forward(type(module))
     tracer = _Tracer(graph, is_training, opaque)
     try:
@@ -112,7 +112,8 @@ class _Object(_StandIn):
         self._tracer, self._value, self._facts, self._path = tracer, value, facts, path
 
     def __getattr__(self, name: str) -> Any:
-        tracer, owner, facts, path = self._tracer, self._value, self._facts, f"{self._path}.{name}".lstrip(".")
+        tracer, owner, facts = self._tracer, self._value, self._facts
+        path = f"{self._path}.{name}".lstrip(".")
         if isinstance(inspect.getattr_static(type(owner), name, None), property) and isinstance(owner, nn.Module):
             raise _Untraceable  # It may compute something, as a parametrised weight does.
         value = tracer.is_training if name == "training" else getattr(owner, name)
@@ -156,7 +157,7 @@ class _Tracer(GraphAppendingTracer):  # type: ignore[misc]
         return _Value(node, self)
 
     def lifted(self, value: Any) -> _StandIn:
-        """The stand-in for a global, or for a function that a module holds."""
+        """Return the stand-in for a global, or for a function that a module holds."""
         if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in ("torch", "math"):
             return _Namespace(self, value)
         if not callable(value) or isinstance(value, type | nn.Module):
@@ -197,7 +198,7 @@ def _tensor_functions() -> frozenset[Any]:
 
 @functools.cache
 def _globals_of(code: types.CodeType) -> frozenset[str]:
-    """The globals that it loads. It may have no instruction whose effect a stand-in would miss."""
+    """Return the globals that it loads. It may have no instruction whose effect a stand-in would miss."""
     instructions = list(dis.get_instructions(code))
     has_inner_code = any(isinstance(constant, types.CodeType) for constant in code.co_consts)
     if has_inner_code or any(each.opname.startswith(_UNSEEN) for each in instructions):
