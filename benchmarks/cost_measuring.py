@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from cost_problems import LONG_FLOPS, known_problems, long_problems, random_problems
+from cost_problems import LONG_FLOPS, known_problems, long_problems, middling_problems, random_problems
 from cost_timings import TARGET, VERSION
 
 from gemmsmith.arithmetic import round_up
@@ -41,8 +41,9 @@ PATTERN = 1_000_003 * 16  # Random values, which are repeated through a pool.
 
 def _problems(short, long):
     """Each with whether it is held out."""
-    drawn = [*random_problems(FITTING_SEED, short), *long_problems(FITTING_SEED, long)]
-    held_out = [number % HELD_OUT_EVERY == 0 for count in (short, long) for number in range(count)]
+    draws = {random_problems: short, middling_problems: long, long_problems: long}
+    drawn = [problem for draw, count in draws.items() for problem in draw(FITTING_SEED, count)]
+    held_out = [number % HELD_OUT_EVERY == 0 for count in draws.values() for number in range(count)]
     return [*((each, False) for each in known_problems()), *zip(drawn, held_out, strict=True)]
 
 

@@ -23,6 +23,8 @@ LINEAR_LAYERS = (  # Tokens, outputs and inputs.
     *((4096, outputs, 4096) for outputs in (1024, 4096, 14336, 128256)),
     (4096, 4096, 14336),
     (50432, 3072, 768),
+    (50432, 768, 3072),
+    (50432, 768, 768),
     (8192, 50304, 768),
 )
 WIDTHS = (768, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 9216, 11008, 14336, 28672)
@@ -35,6 +37,20 @@ def random_problems(seed, count):
         m, n, k = round(2 ** chance.uniform(0, 14)), *(64 * round(2 ** chance.uniform(2, 8)) for _ in "nk")
         if m * n * k <= 2**38:
             problems.append(dense_problem(m, n, k, BF16))
+    return problems
+
+
+def middling_problems(seed, count):
+    """Products of a few rounds of tiles, where the fit of tiles to SMs decides. One in four is a weight gradient."""
+    chance, problems = random.Random(f"middling {seed}"), []
+    while len(problems) < count:
+        m, n, k = round(2 ** chance.uniform(7, 13)), *(64 * round(2 ** chance.uniform(2.5, 8)) for _ in "nk")
+        if len(problems) % 4 == 3:
+            problem = dense_problem(m + -m % 64, n, k * chance.choice((1, 4)), BF16, layout="crr")
+        else:
+            problem = dense_problem(m, n, k, BF16)
+        if 2**32 <= problem.flops <= 2**38 and m * n <= 2**23:
+            problems.append(problem)
     return problems
 
 

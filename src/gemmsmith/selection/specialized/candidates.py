@@ -33,6 +33,7 @@ class Form(NamedTuple):
 
 
 ALONE, ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1)
+ALONG_K = (1, 1, 2)
 
 
 def _widths(rows: int, columns: Mapping[Cluster, Iterable[int]], **fields: Any) -> list[Form]:
@@ -95,6 +96,11 @@ _EVERY = (
     *_widths(64, _in_pairs_or_alone(128, 96, 64, 32), lines=2),
     *_widths(64, _in_pairs_or_alone(128, 64, 32), occupancy=2),
     *_widths(128, {ALONE: (128, 96, 64)}, lines=2),
+    *_widths(128, {ALONG_K: range(192, 63, -16)}),
+    *_widths(192, {ALONG_K: (128, 96, 64)}),
+    *_widths(64, {ALONG_K: (192, 128, 96, 64)}),
+    *_widths(128, {ALONG_K: (176, 160, 144, 112), ALONE: (224, 160, 112, 96, 80)}, across_d=True),
+    *_widths(192, _in_pairs_or_alone(160, 112), across_d=True),
     *(form for rows in (128, 192, 256) for form in _widths(rows, _in_pairs_or_alone(176, 144), across_d=True)),
     *(
         form
