@@ -28,7 +28,7 @@ from gemmsmith.tuning.workers.timing import Workbench, interleaved_medians
 
 TIMINGS = sorted(Path(__file__).with_name("timings").glob("*.json"))
 JUDGING_SEED = 2
-NETWORKS, HIDDEN, STEPS, DECAY = 3, 40, 1500, 0.1
+NETWORKS, HIDDEN, STEPS, DECAY = 3, 48, 1800, 0.1
 REGRET, DOUBT = 0.8, 0.02  # The weight of choosing badly, and the gap in log time at which a choice is in doubt.
 # Where no timing holds it, a model is free to hope. So the candidates that were left out count as this much slower.
 UNTIMED, UNTIMED_SLOWNESS = 32, 1.04

@@ -33,7 +33,6 @@ class Form(NamedTuple):
 
 
 ALONE, ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1)
-ALONG_K = (1, 1, 2)
 
 
 def _widths(rows: int, columns: Mapping[Cluster, Iterable[int]], **fields: Any) -> list[Form]:
@@ -50,21 +49,22 @@ def _in_pairs_or_alone(*widths: int) -> dict[Cluster, Iterable[int]]:
     return dict.fromkeys((ALONG_ROWS, ALONG_COLUMNS, ALONE), widths)
 
 
-# Each costs a process half a millisecond for each problem type. These were fastest on some of 900 timed problems.
+# Each costs a process half a millisecond for each problem type. These were fastest on some of 1200 timed problems.
 _USUAL = (
     *_widths(128, {ALONG_ROWS: (256, 240, 192, 176, 128, 80, 64), ALONG_COLUMNS: (256, 224, 160, 128, 112, 80)}),
     *_widths(128, {ALONE: (256, 176, 144, 128, 112, 96, 80, 64), SQUARE: (256, 128)}),
     *_widths(128, {ALONG_ROWS: (208, 192, 176, 160, 128, 64), ALONG_COLUMNS: (192, 160, 112, 64)}, ping_pong=True),
     *_widths(128, {ALONE: range(208, 95, -16)}, ping_pong=True),
-    *_widths(192, {ALONG_ROWS: (176, 96, 64), ALONG_COLUMNS: (192, 160, 96, 64), ALONE: (192, 176, 128, 112, 80)}),
+    *_widths(192, {ALONG_ROWS: (176, 96, 64), ALONG_COLUMNS: (192, 160, 96, 64)}),
+    *_widths(192, {ALONE: (192, 176, 160, 128, 112, 96, 80, 64)}),
     *_widths(256, {ALONG_COLUMNS: (160, 128, 64), ALONE: (192,)}),
     *_widths(
         64, {ALONG_ROWS: (128, 96, 64, 48), ALONG_COLUMNS: (160, 128, 96), ALONE: (192, 160, 128, 96, 64, 48, 32)}
     ),
     *_widths(64, {ALONG_ROWS: (64, 32), ALONE: (128, 64, 32)}, lines=2),
     *_widths(64, {ALONE: (96, 64)}, occupancy=2),
-    *_widths(128, {ALONG_ROWS: (176,), ALONE: (208, 144)}, across_d=True),
-    *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (176, 144)}, across_d=True),
+    *_widths(128, {ALONG_ROWS: (176,), ALONE: (208, 176, 144, 112, 96)}, across_d=True),
+    *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (176, 160, 144, 112)}, across_d=True),
     *_skinny(64, {1: (8, 16, 32, 64, 96), 2: (8, 16, 32, 64, 96, 128), 4: (8, 16, 32, 64), 8: (16,)}, lines=2),
     *_skinny(64, {1: (16, 32, 64), 4: (16, 64), 8: (16, 32, 64)}),
     *_skinny(64, {1: (8, 16, 32), 2: (8, 16), 4: (8, 16, 32), 8: (16,)}, lines=2, occupancy=2),
@@ -96,10 +96,7 @@ _EVERY = (
     *_widths(64, _in_pairs_or_alone(128, 96, 64, 32), lines=2),
     *_widths(64, _in_pairs_or_alone(128, 64, 32), occupancy=2),
     *_widths(128, {ALONE: (128, 96, 64)}, lines=2),
-    *_widths(128, {ALONG_K: range(192, 63, -16)}),
-    *_widths(192, {ALONG_K: (128, 96, 64)}),
-    *_widths(64, {ALONG_K: (192, 128, 96, 64)}),
-    *_widths(128, {ALONG_K: (176, 160, 144, 112), ALONE: (224, 160, 112, 96, 80)}, across_d=True),
+    *_widths(128, {ALONE: (224, 160, 80)}, across_d=True),
     *_widths(192, _in_pairs_or_alone(160, 112), across_d=True),
     *(form for rows in (128, 192, 256) for form in _widths(rows, _in_pairs_or_alone(176, 144), across_d=True)),
     *(
