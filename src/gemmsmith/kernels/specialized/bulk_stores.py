@@ -36,7 +36,7 @@ class WavePlace(NamedTuple):
 
 
 def box_registers(g: SpecializedGeometry, most_columns: int = 0) -> list[list[int]]:
-    """The registers of each box: a wave's 16 rows of some places of one instruction tile.
+    """Return the registers of each box: a wave's 16 rows of some places of one instruction tile.
 
     With `most_columns`, each is cut into pieces of that many, which follow each other.
     """
@@ -51,7 +51,7 @@ def box_registers(g: SpecializedGeometry, most_columns: int = 0) -> list[list[in
 
 
 def swizzled(row: Value, byte: Value, further_bytes: int, row_bytes: int, further_rows: int = 0) -> Value:
-    """Where the copy engine expects that byte of a box. Neither further part has a bit in common with the lane's."""
+    """Return where the copy engine expects that byte of a box. No further part shares a bit with the lane's."""
 
     dense, skipped, units = row * row_bytes + byte, further_rows * row_bytes, row_bytes // 16
     own = dense ^ (dense // LINE_BYTES % units * 16)

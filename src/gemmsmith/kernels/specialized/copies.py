@@ -34,7 +34,7 @@ def output_descriptor(g: SpecializedGeometry, part: str, columns: int) -> str:
 
 
 def output_boxes(g: SpecializedGeometry) -> Iterator[tuple[str, int, int]]:
-    """For each descriptor of bulk stores: its output or half of one, its places, and its bytes in a row."""
+    """Yield each descriptor of bulk stores: its output or half of one, its places, and its bytes in a row."""
     for name in g.bulk_outputs:
         is_halved = g.kernel_type.epilogue.program.columns_of(name).pairs == HALVES
         for half, columns in product(range(2 if is_halved else 1), dict.fromkeys(g.box_columns)):
@@ -54,7 +54,7 @@ class TileCopies:
 
     @property
     def arriving_bytes(self) -> Value:
-        """For each chunk, from this work-group's copies and its peers'."""
+        """The bytes that land for each chunk, from this work-group's copies and its peers'."""
         boxes = self.boxes
         if boxes.axes[1] != "k":
             return ir.ceil_div(self.rows, boxes.line_length) * boxes.box_bytes
@@ -79,7 +79,7 @@ class TileCopies:
             )
 
     def _boxes(self, chunk: Value) -> Iterator[tuple[Value, list[Operand], Operand]]:
-        """Each box's descriptor, its place in the tensor and its offset in the stage, under its own condition."""
+        """Yield each box's descriptor, its place in the tensor and its offset in the stage, under its own condition."""
         g, boxes, (slow, fast) = self.g, self.boxes, self.boxes.axes
         depth = self.item.chunk_number(chunk) * g.operands[self.side].stored_depth(g.solution.tile_k)
         corner, part = {self.axis: self.item.corner[self.axis] // boxes.halves, "k": depth}, boxes.part
@@ -101,7 +101,7 @@ class TileCopies:
         return cut_at_group_end(product, position[self.axis], position["k"], depth, tile_k)
 
     def _lines(self, half: int) -> Iterator[tuple[Value, Value]]:
-        """The descriptor and the first line of each run of lines that this work-group fetches."""
+        """Yield the descriptor and the first line of each run of lines that this work-group fetches."""
         whole = ir.tensor_map(f"{part_name(self.side, half)}.map")
         if not self.g.has_short_box(self.side):
             yield whole, self.first_line

@@ -74,7 +74,7 @@ def _overwrites_sums(g: SpecializedGeometry) -> bool:
 
 
 def _parts_of_tile(g: SpecializedGeometry) -> Iterator[tuple[int, MatrixInstruction, list[int]]]:
-    """Largest first: the rows that it must exceed, its instruction, and the instruction tiles that it multiplies."""
+    """Yield each loop, largest first: the rows that it must exceed, its instruction, and its instruction tiles."""
     starts = g.accumulator.offsets("m")[:: g.instruction.d.registers]
     if g.solution.swap and g.repeats("m") == 1 and g.instruction.n % WIDTH_STEP == 0:
         for width in range(g.instruction.n, 0, -WIDTH_STEP):

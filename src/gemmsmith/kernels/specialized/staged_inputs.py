@@ -66,7 +66,7 @@ class InputBuffer:
             ir.wait(token)
 
     def collect(self, box: int) -> Value:
-        """This box, in register order."""
+        """Wait for this box, and return it in register order."""
         lane, row_bytes, start = ir.lane_id(), self.row_bytes, self._start_of(box)
         ir.wait(self.copied[box % len(self.copied)])
         ir.wave_barrier()

@@ -63,7 +63,7 @@ class ScaleKey(NamedTuple):
 
 
 def scales_of(g: SpecializedGeometry, register: int, depth: int) -> list[ScaleKey]:
-    """The scales of this register of the accumulator, at `depth` into a stage."""
+    """Name the scales of this register of the accumulator, at `depth` into a stage."""
     keys = []
     for side, axis in AXIS_OF.items():
         if scales := g.kernel_type.scales(side):
@@ -86,7 +86,7 @@ def read_scale(ring: StageRing, item: WorkItem, stage: Value, key: ScaleKey) -> 
 
 
 def read_indices(ring: StageRing, layout: Layout, stage: Value, row: Value, depth: int) -> Value:
-    """The positions of the kept values, for the instructions that start at `row` of the tile and at `depth`."""
+    """Read the kept values' positions, for the instructions that start at `row` of the tile and at `depth`."""
     g, tile = ring.g, ring.g.supplied["metadata"]
     axis, thread = AXIS_OF[g.kernel_type.sparse], ir.thread_id() % g.instruction.d.threads
     kept = layout.origin("k", thread) + layout.renamed({"": "set"}).origin("set", thread) * (g.instruction.k // 2)

@@ -83,7 +83,7 @@ def _promotion_bytes(problem: Problem, g: SpecializedGeometry, side: str) -> int
 
 
 def _batch_dimensions(problem: Problem, kernel_type: ProblemType, name: str, strides: Strides) -> list[tuple[int, int]]:
-    """The count and the stride of each."""
+    """Return the count and the stride of each batch dimension."""
     if not kernel_type.contraction:
         return [(problem.batch, strides.batch)] * kernel_type.has_batches(name)
     steps = dict(strides.by_index) if isinstance(strides, IndexStrides) else {}  # A packed operand has one run.

@@ -55,7 +55,7 @@ def _multiply_step(ring: StageRing, item: WorkItem, stage: Value, depth: int, ac
 
 
 def _factors(ring: StageRing, stage: Value, side: str, depth: int) -> list[Value]:
-    """This warp's factor for each of its instruction tiles along the operand's rows."""
+    """Load this warp's factor for each of its instruction tiles along the operand's rows."""
     g, axis, lane = ring.g, AXIS_OF[side], ir.lane_id()
     layout, boxes, size = g.factor(side), g.boxes(side), g.multiplied_type(side).bytes
     first_thread = ir.wave_id() * g.target.lanes % g.tile_threads
@@ -64,7 +64,7 @@ def _factors(ring: StageRing, stage: Value, side: str, depth: int) -> list[Value
     corners = {each: layout.offsets(each)[:: 4 // size] for each in boxes.axes}  # Of each word's matrix.
 
     def named(along: str, first: int) -> Value:
-        """Where the matrix starts whose line this lane names, if the load begins with the word `first`."""
+        """Return where the matrix starts whose line this lane names, if the load begins with the word `first`."""
         own, matrix = corners[along][first : first + count], lane // MATRIX_LINES
         steps = (((matrix >> bit) & 1) * (own[1 << bit] - own[0]) for bit in range(count // 2))
         return ir.as_value(sum(steps, origin[along] + own[0]))

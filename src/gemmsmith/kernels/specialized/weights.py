@@ -59,24 +59,24 @@ class StagedWeights:
                     self._group(row, k)
 
     def factor(self, first_row: int, depth: int) -> Value:
-        """The registers of the instruction that starts at this row and depth."""
+        """Decode the registers of the instruction that starts at this row and depth."""
         pairs = self._pairs(first_row, depth)
         return ir.concat([self.decoder.pair(*self._codes(row, k), self._group(row, k)) for row, k in pairs])
 
     def _staged(self, row: Row) -> Row:
-        """Where the stage holds a row of the accumulator."""
+        """Return where the stage holds a row of the accumulator."""
         if self.boxes.halves == 1:
             return row
         return row % 16 // 8 * self.boxes.part.lines + row // 16 * 8 + row % 8
 
     def _pairs(self, first_row: int, depth: int) -> list[tuple[int, int]]:
-        """Where each word of an instruction's operand starts, for the first of four lanes."""
+        """Return where each word of an instruction's operand starts, for the first of four lanes."""
         layout = self.g.instruction.a
         points = list(zip(layout.offsets("m"), layout.offsets("k"), strict=True))
         return [(first_row + row, depth + k) for row, k in points[::2]]
 
     def _offset(self, row: Value, byte: Value, further_rows: int, further_bytes: int) -> Value:
-        """Where the copy engine has put a byte. `further_rows` are whole periods of its swizzle."""
+        """Return where the copy engine has put a byte. `further_rows` are whole periods of its swizzle."""
         line = self.boxes.line_bytes
         column, further_bytes = divmod(further_bytes, line)
         units, rest = divmod(further_bytes, UNIT_BYTES)

@@ -14,7 +14,7 @@ from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.problem.indexed import SECTOR_BYTES
 from gemmsmith.problem.stored_axes import stored_letters
 from gemmsmith.selection.cooperative.cost import LAUNCH_MICROSECONDS
-from gemmsmith.selection.memory_cost import dram_microseconds, matrix_bytes, tensor_bytes
+from gemmsmith.selection.memory_cost import dram_microseconds, matrix_bytes, overlapped, tensor_bytes
 from gemmsmith.solution import Geometry
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.operands.reordering import Reordering
@@ -30,7 +30,6 @@ ADDRESS_STEP = 2.0  # For each of a wave's loads, and again for each of its divi
 GATHERED_CHUNK, GATHERED_LINE, GATHERED_IN_CLUSTER = 145.0, 2.2, 60.0
 GATHERED_PART_SECTOR = 3.0  # Its copies pass L1 by, so nothing keeps the rest of the sector for later.
 GATHERING_START_MICROSECONDS, GATHERING_SPLIT_MICROSECONDS = 5.6, 4.4
-_SHARPNESS = 4  # Of the maximum of the multiplies' time and the producer's, which get in each other's way.
 
 
 def reordering_microseconds(problem: Problem, plan: Reordering, chip: Chip) -> float:
@@ -61,7 +60,7 @@ def contraction_microseconds(problem: Problem, g: Geometry, as_product: float, c
         gathering = GATHERING_START_MICROSECONDS + GATHERING_SPLIT_MICROSECONDS * (parts > 1)
         gathering += chunks * _gathering_cycles(problem, g, side, producers) / megahertz
     unfolding = sum(_unfolding_microseconds(problem, g, side, chip) for side in "ab" if solution.of("pack", side))
-    return float((as_product**_SHARPNESS + gathering**_SHARPNESS) ** (1 / _SHARPNESS) + storing + unfolding)
+    return float(overlapped(as_product, gathering) + storing + unfolding)
 
 
 def _run_bytes(problem: Problem, problem_type: ProblemType, name: str) -> int:

@@ -165,7 +165,7 @@ def _swaps(problem_type: ProblemType, form: Form) -> tuple[bool, ...]:
 
 
 def ring_fields(problem_type: ProblemType, bits: int) -> Fields:
-    """What every candidate has, whose instruction multiplies `bits`-bit values: above all, what must be packed."""
+    """Return the fields of every candidate that multiplies `bits`-bit values: above all, what must be packed."""
     shape: Fields = {
         "loop": "copy_engine",
         "serpentine": True,

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gemmsmith.problem import Problem
-from gemmsmith.selection.memory_cost import dram_microseconds
+from gemmsmith.selection.memory_cost import dram_microseconds, overlapped
 from gemmsmith.selection.specialized.demands import MB, Demands, Sizes, Traits, demands, sizes, traits
 from gemmsmith.selection.specialized.fit import Rates, fitted
 from gemmsmith.solution import SpecializedGeometry
@@ -25,6 +25,7 @@ from gemmsmith.targets.target import KIB
 
 LARGE_CLUSTER_SHARE = 120 / 132  # The driver fits 30 clusters of four on an H100: its SMs come in uneven groups.
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.
+TILE_CYCLES = 1000  # From a tile's first multiply to the next tile's, however small. Few timings are near it.
 IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
 # Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
 # H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%. Instructions of 128 columns,
@@ -49,11 +50,12 @@ def is_comfortable(g: SpecializedGeometry) -> bool:
     if not is_function:
         return g.accumulator_words + 32 + 8 * bool(program.inputs) + 24 * matrices <= 240
     vectors, staged = any(len(tensor.axes) == 1 for tensor in program.inputs.values()), len(g.staged_inputs)
-    return g.accumulator_words + 32 + 8 * (vectors + staged) + 24 * (matrices - staged) <= 240
+    is_wide = staged > 1 and g.instruction.n > 128  # Its sums are then freed too late to make room.
+    return g.accumulator_words + 32 + 8 * (vectors + staged + is_wide) + 24 * (matrices - staged) <= 240
 
 
 def specialized_tables(problem: Problem, geometries: Sequence[SpecializedGeometry], chip: Chip) -> tuple[Traits, Sizes]:
-    """Each field is an array, with an entry for each kernel."""
+    """Return the traits and sizes of these kernels. Each field is an array, with an entry for each kernel."""
     dram = dram_microseconds(problem, chip)
     launches = [sizes(problem, g, resident_groups(g, chip) // g.solution.occupancy, dram, chip) for g in geometries]
     return Traits._make(np.array([*map(traits, geometries)], float).T), Sizes._make(np.array(launches, float).T)
@@ -67,7 +69,9 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     fit, d = fitted(), demands(t, s)
     time, shares = bounded(t, s, d, fit.rates)
     correction = fit.correction(shares | features(t, s, d, time)) if fit.is_of(chip) else 0
-    floor = np.log(np.maximum(DRAM_READ_SHARE * s.dram_microseconds, _out_of_step(s, d, time)) + 1e-9)
+    in_turn = TILE_CYCLES * d.rounds / (d.together * (1 + t.hides_stores) * 1000 * s.clock_ghz)
+    least = np.maximum(DRAM_READ_SHARE * s.dram_microseconds, in_turn)
+    floor = np.log(np.maximum(least, _out_of_step(s, d, time)) + 1e-9)
     corrected = np.logaddexp(100 * (np.log(time) + correction), 100 * floor) / 100
     idle = IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1))
     return np.exp(corrected + idle + _heat(t, d))
@@ -88,15 +92,10 @@ def _out_of_step(s: Sizes, d: Demands, time: Any) -> Any:
     return (s.k >= LONG_DEPTH) * (d.rounds > 1) * (d.split_share > 0) * unshared
 
 
-def _slowest(*times: Any, sharpness: Any) -> Any:
-    """A soft maximum: bounds that are close get in each other's way."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
-
-
 def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, Any]]:
-    """The time, and each bound's share of it."""
+    """Return the time, and each bound's share of it."""
     requests = d.requests * (1 + r.out_of_step * d.split_share) * KIB / MB
-    multiplying = _slowest(r.multiply * t.multiply, r.operand_reads * t.operand_reads, sharpness=16)
+    multiplying = overlapped(r.multiply * t.multiply, r.operand_reads * t.operand_reads, sharpness=16)
     alone = t.multiply * (t.promotion > 0) * (t.workers == 1)  # No other worker multiplies while this one adds.
     in_stage = {
         "multiplying": multiplying + r.promotion * t.promotion + r.lone_promotion * alone + r.scale * t.scales,
@@ -106,14 +105,14 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
         "l2": r.l2 * requests * d.busy_units,
         "latency": (r.latency + r.refill * d.landed) / (t.stages - 1) / d.together,
     }
-    stage = _slowest(*in_stage.values(), sharpness=r.sharpness) * (1 + r.sharing * (t.cluster_m * t.cluster_n > 1))
+    stage = overlapped(*in_stage.values(), sharpness=r.sharpness) * (1 + r.sharing * (t.cluster_m * t.cluster_n > 1))
     slowness = fitted().cards[0].clock_ghz / s.clock_ghz  # Of all that happens on the chip.
     tile = slowness * d.chunks * stage
     storing, computing = (slowness * part for part in _ending(t, d, r))
     ending = storing + computing
-    hidden = _slowest(tile, (tile + ending) / 2, sharpness=r.sharpness)
+    hidden = overlapped(tile, (tile + ending) / 2, sharpness=r.sharpness)
     exposed = storing / (1 + r.held * t.held_share) + computing + r.restart * (t.held_share == 0) + r.walk * s.is_ragged
-    between = t.hides_stores * hidden + (1 - t.hides_stores) * _slowest(tile + exposed, ending, sharpness=r.sharpness)
+    between = t.hides_stores * hidden + (1 - t.hides_stores) * overlapped(tile + exposed, ending, sharpness=r.sharpness)
     busiest = tile + (d.rounds - 1) * (between * (d.rounds >= 1) + tile * (d.rounds < 1))
 
     hinted = (d.rereads_long <= 1) * d.evicts_long
@@ -128,7 +127,7 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
     launch = launch + r.cluster_launch * (t.cluster_m * t.cluster_n * t.cluster_k > 1)
     dividing = r.meeting * t.meets + r.meeting_part * d.met_parts
     dividing = dividing + r.finishing * t.has_finishing + r.partials * d.partial_megabytes
-    time = launch + _slowest(busiest, dram, power, sharpness=r.launch_sharpness) + ending + dividing
+    time = launch + overlapped(busiest, dram, power, sharpness=r.launch_sharpness) + ending + dividing
     in_launch = {
         "busiest": busiest,
         "dram": dram,
@@ -151,7 +150,7 @@ def _ending(t: Traits, d: Demands, r: Rates) -> tuple[Any, Any]:
 
 
 def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
-    """The correction's inputs, besides the shares of the bounds. Counts are held to the range that was timed."""
+    """Return the correction's inputs, besides the bounds' shares. Counts are held to the range that was timed."""
     counts = {
         "time": time.clip(1, 2000),
         "rounds": d.rounds.clip(0.1, 64),
@@ -169,7 +168,6 @@ def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
         **_named(d, "imbalance", "filled", "split_share"),
         "reads the long operand once": d.rereads_long <= 1,
         **_named(d, "evicts_long", "evicts_short"),
-        "evicts_d": t.evicts_d,
         "warm_chunks": t.warm_chunks.clip(0, 6) / 3,
         "occupancy": t.occupancy.clip(1, 2),
         **_named(t, "workers", "is_persistent", "hides_stores", "is_swapped", "stores_directly", "remaps"),

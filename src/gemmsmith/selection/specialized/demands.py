@@ -44,7 +44,6 @@ class Traits(NamedTuple):
     warm_chunks: Any
     evicts_a: Any
     evicts_b: Any
-    evicts_d: Any
     # One stage.
     multiply: Any
     operand_reads: Any
@@ -82,7 +81,7 @@ def traits(g: SpecializedGeometry) -> Traits:
         hides_stores=solution.ping_pong,
         is_swapped=solution.swap != (kernel_type.d.fastest == "m"),
         warm_chunks=solution.warm_chunks,
-        **{f"evicts_{name}": name in solution.evict_first for name in "abd"},
+        **{f"evicts_{name}": name in solution.evict_first for name in "ab"},
         multiply=count * instruction.cycles / 1000,
         operand_reads=count * rows_read / 4 / 1000,
         promotion=g.promotes * area / 128 * (solution.tile_k // g.run_depth) / 1000,
@@ -110,7 +109,7 @@ def _unstaged_inputs(g: SpecializedGeometry) -> list[str]:
 
 
 def _store_price(g: SpecializedGeometry, name: str) -> float:
-    """For each sum, in bytes of whole vectors. On an H100, 2-byte stores took about four times as long."""
+    """Price one sum in bytes of whole vectors. On an H100, 2-byte stores took about four times as long."""
     kernel_type = g.kernel_type
     if (tensor := kernel_type.tensors[name]).axes not in ("mn", "nm"):
         return 0
@@ -236,7 +235,7 @@ def sizes(problem: Problem, g: SpecializedGeometry, units: int, dram_microsecond
 
 
 def _straddles_lines(problem: Problem, g: SpecializedGeometry, side: str) -> bool:
-    """Rows are taken to be dense."""
+    """Say whether the operand's lines lie across cache lines, if its rows are dense."""
     tensor = g.kernel_type.tensors[side]
     row = 0 if g.solution.of("pack", side) else problem.sizes[tensor.fastest]
     return math.gcd(row, g.solution.tile(tensor.fastest)) * tensor.dtype.bytes % LINE_BYTES != 0

@@ -1,8 +1,8 @@
 """The few warp-specialised kernels that serve every M of one weight matrix.
 
 A program's M varies from call to call, and each new kernel costs it a compile. So for an N and a K, every
-candidate is priced at every M up to 4096, and kernels are taken greedily, by how much they lower the geometric mean,
-until `MOST_KERNELS` are spent. By the model that costs under 1%. Each further range of M, 16 times as long, has
+candidate is priced at every M up to 4096, and kernels are taken greedily, by how much they lower the mean loss,
+until `MOST_KERNELS` are spent. By the model that costs about 1%. Each further range of M, 16 times as long, has
 its own.
 """
 
@@ -28,12 +28,15 @@ MOST_KERNELS = 15  # A single row may be a problem type of its own, which makes 
 FIRST_RANGE = 4096
 STREAM_K_GAIN = 0.06
 POWER_OF_TWO_WEIGHT = 0.5  # Sizes count by their logarithm, 0.69 for each doubling; these are commoner than the rest.
+DREAD = 10  # A loss of a tenth at one size counts double.
+MANY_ROWS, MANY_ROWS_WEIGHT = 128, 3  # They take most of a program's time, and the fit of a tile matters most there.
 _KERNELS: dict[Division, int] = {"": 1, "split_k": 2, "stream_k": 1}  # A split has a finishing kernel.
-_FIRST_ROWS = (8, 16, 32, 48, 64, 96, *range(128, 1536, 64), *range(1536, FIRST_RANGE + 1, 128))
+_FIRST_ROWS = (8, 16, 32, 48, 64, *range(96, 512, 32), *range(512, FIRST_RANGE + 1, 64))
+_FURTHER_ROWS = (*range(4224, 8192, 128), *range(8192, 16384, 512), *range(16384, 16 * FIRST_RANGE + 1, 2048))
 
 
 def stand_in(problem: Problem) -> Problem:
-    """For all the problems that share a kernel set. A weight gradient's K varies too, so K is rounded."""
+    """Return one problem for all that share a kernel set. A weight gradient's K varies too, so K is rounded."""
     end = FIRST_RANGE
     while end < problem.m and end * 16 <= MAX_SIZE:
         end *= 16
@@ -45,13 +48,16 @@ def stand_in(problem: Problem) -> Problem:
 def kernel_set(
     problem: Problem, candidates: Sequence[SpecializedGeometry], chip: Chip, workspace_bytes: int
 ) -> set[tuple[Solution, Division]]:
-    """Entries of `candidates`, and how each divides K, for all M in the range that ends at this problem's."""
+    """Pick candidates, and how each divides K, for all M in the range that ends at this problem's."""
     end = problem.m
-    rows = np.array(_FIRST_ROWS if end == FIRST_RANGE else range(end // 16 + end // 64, end + 1, end // 64), float)
+    rows = np.array(_FIRST_ROWS if end == FIRST_RANGE else np.array(_FURTHER_ROWS) * (end // (16 * FIRST_RANGE)), float)
     weights = np.diff(np.log(rows), prepend=np.log(2 if end == FIRST_RANGE else end // 16))
     weights += POWER_OF_TWO_WEIGHT * (np.log2(rows) % 1 == 0)
+    weights *= np.where(rows > MANY_ROWS, MANY_ROWS_WEIGHT, 1)
     tables = _prices(problem, rows, candidates, chip, workspace_bytes)
-    prices = np.log(np.concatenate(list(tables.values())))
+    times = np.concatenate(list(tables.values()))
+    losses = np.log(times / times.min(axis=0))
+    prices = losses * (1 + DREAD * losses)
     entries = [(g.solution, division) for division in tables for g in candidates]
     kernels = np.array([_KERNELS[division] for _, division in entries])
     first = int((prices[: len(candidates)] @ weights).argmin())
@@ -71,7 +77,7 @@ def kernel_set(
 
 
 def reserves(ranked: Sequence[SpecializedGeometry]) -> Iterator[SpecializedGeometry]:
-    """For when ptxas refuses the best: a kernel set may hold only a few large tiles, which all spill alike."""
+    """Yield kernels for when ptxas refuses the best. A set may hold only large tiles, which all spill alike."""
     for spare in RESERVE_REGISTERS:
         yield from islice((g for g in ranked if g.spare_registers >= spare), 1)
 
@@ -79,7 +85,7 @@ def reserves(ranked: Sequence[SpecializedGeometry]) -> Iterator[SpecializedGeome
 def _prices(
     problem: Problem, rows: Array, candidates: Sequence[SpecializedGeometry], chip: Chip, workspace_bytes: int
 ) -> dict[Division, Array]:
-    """[kernel, M] for each division, and infinite where that does not suit."""
+    """Return each division's times as [kernel, M]. They are infinite where it does not suit."""
     t, s = specialized_tables(problem, candidates, chip)
     t, s = Traits._make(column[:, None] for column in t), Sizes._make(column[:, None] for column in s)
     none, some = (dram_microseconds(replace(problem, m=m), chip) for m in (0, FIRST_RANGE))

@@ -26,7 +26,7 @@ SIGNAL_BYTES = 1024  # Also covers what the driver reserves for each work-group 
 def specialized_instructions(
     problem_type: ProblemType, target: Target, *, swap: bool = False
 ) -> tuple[MatrixInstruction, ...]:
-    """Those that read shared memory and can multiply these operands."""
+    """Return the instructions that read shared memory and can multiply these operands."""
     rows = matrix_instructions(problem_type, target, swap=swap, reads_shared=True)
     return tuple(row for row in rows if row.is_sparse == bool(problem_type.sparse))
 
@@ -52,7 +52,7 @@ class SpecializedGeometry(StoreGeometry):
         return replace(plan, transport="tma", taken_from="shared" if from_shared else "registers")
 
     def narrowed(self, width: int) -> MatrixInstruction:
-        """The same instruction on fewer columns. Its results are the first of the full one's registers."""
+        """Return the same instruction on fewer columns. Its results are the first of the full one's registers."""
         family = specialized_instructions(self.multiplied_as, self.target, swap=self.solution.swap)
         return next(each for each in family if each.n == width)
 
@@ -122,7 +122,7 @@ class SpecializedGeometry(StoreGeometry):
 
     @property
     def supplied_bytes(self) -> int:
-        """For each stage."""
+        """The bytes of scales and metadata in each stage."""
         return sum(tile.size for tile in self.supplied.values())
 
     @property

@@ -49,7 +49,7 @@ class StoreGeometry(Tiling):
 
     @property
     def store_axes(self) -> str:
-        """Those of a box of results: its rows, and its columns."""
+        """The axes along which a box of results has its rows and its columns."""
         return "nm" if self.solution.swap else "mn"
 
     @property
@@ -59,7 +59,7 @@ class StoreGeometry(Tiling):
 
     @cached_property
     def store_columns(self) -> int:
-        """Of the widest box of results. Wide boxes store faster, but their buffers must not cost a stage."""
+        """The columns of the widest box of results. Wide boxes store faster, but must not cost a stage."""
         widest = LINE_BYTES * 8 // max(map(self.place_bits, self.bulk_outputs))
         program = self.kernel_type.epilogue.program
         outputs = sum(program.columns_of(name).parts for name in self.bulk_outputs)
@@ -85,7 +85,7 @@ class StoreGeometry(Tiling):
         return [self.store_columns] * whole + [columns for columns in (128, 64, 32, 16, 8, 4) if rest & columns]
 
     def place_bits(self, name: str) -> int:
-        """What each place takes of a box of this output. Alternating columns share their boxes."""
+        """Return what each place takes of a box of this output. Alternating columns share their boxes."""
         is_alternating = self.kernel_type.epilogue.program.columns_of(name).pairs == 1
         return self.kernel_type.outputs[name].dtype.bits * (2 if is_alternating else 1)
 
@@ -113,7 +113,7 @@ class StoreGeometry(Tiling):
         return self.consumer_waves * REMAP_BYTES if self.solution.store == "remap" else 0
 
     def input_columns(self, name: str) -> int:
-        """Of each box in which a staged input arrives."""
+        """Return the columns of each box in which a staged input arrives."""
         return math.gcd(INPUT_ROW_BYTES // self.kernel_type.tensors[name].dtype.bytes, *self.box_columns)
 
     def input_box_bytes(self, name: str) -> int:
