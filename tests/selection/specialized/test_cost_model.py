@@ -59,3 +59,9 @@ def test_halving_the_rate_that_bounds_a_product_about_doubles_its_time(sizes, ra
     g = geometry(problem.type, ranked(problem, HOPPER)[0], HOPPER)
     slower = replace(HOPPER.chip, **{rate: getattr(HOPPER.chip, rate) / 2})
     assert 1.7 < estimate_microseconds(problem, g, slower) / estimate_microseconds(problem, g, HOPPER.chip) < 2.2
+
+
+@pytest.mark.parametrize("card", fitted().cards, ids=lambda card: card.name)
+def test_groups_of_a_few_rows_get_a_tile_of_few_rows(card):
+    problem = dense_problem(512, 1536, 2048, BF16, batch=128, batching="ragged_m")
+    assert ranked(problem, HOPPER, card)[0].tile_m <= 32
