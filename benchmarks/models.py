@@ -162,7 +162,7 @@ def in_turn(sides, seconds):
         side()
     calls = max(2, round(50 / max(timed(side, 1)[0] for side in sides.values())))
     times, deadline = {name: [] for name in sides}, time.perf_counter() + seconds
-    while len(times["ours"]) < 4 or time.perf_counter() < deadline:
+    while len(times["ours"]) < 10 or time.perf_counter() < deadline:
         for name in list(sides)[:: -1 if len(times["ours"]) % 2 else 1]:
             times[name].append(timed(sides[name], calls))
     return {name: [*map(statistics.median, zip(*each, strict=True))] for name, each in times.items()}
