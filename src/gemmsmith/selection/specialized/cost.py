@@ -48,6 +48,8 @@ def is_comfortable(g: SpecializedGeometry) -> bool:
     """The epilogue holds two boxes of each matrix that it reads, but a function only one narrow box of a staged one."""
     program, is_function = g.kernel_type.epilogue.program, g.kernel_type.epilogue.function is not None
     matrices = sum(program.columns_of(name).parts for name, tensor in program.inputs.items() if len(tensor.axes) == 2)
+    if g.consumer_waves >= 16 and g.spare_registers < 32 + 8 * bool(program.inputs):  # Each has only 112.
+        return False
     if not is_function:
         return g.accumulator_words + 32 + 8 * bool(program.inputs) + 24 * matrices <= 240
     vectors, staged = any(len(tensor.axes) == 1 for tensor in program.inputs.values()), len(g.staged_inputs)

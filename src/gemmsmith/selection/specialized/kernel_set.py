@@ -29,7 +29,8 @@ FIRST_RANGE = 4096
 STREAM_K_GAIN = 0.06
 POWER_OF_TWO_WEIGHT = 0.5  # Sizes count by their logarithm, 0.69 for each doubling; these are commoner than the rest.
 DREAD = 10  # A loss of a tenth at one size counts double.
-MANY_ROWS, MANY_ROWS_WEIGHT = 128, 3  # They take most of a program's time, and the fit of a tile matters most there.
+# A model's time goes into decoding, with a few rows, and into long prompts and training. Those sizes count more.
+FEW_ROWS, MANY_ROWS, BUSY_WEIGHT = 16, 128, 3
 _KERNELS: dict[Division, int] = {"": 1, "split_k": 2, "stream_k": 1}  # A split has a finishing kernel.
 _FIRST_ROWS = (8, 16, 32, 48, 64, *range(96, 512, 32), *range(512, FIRST_RANGE + 1, 64))
 _FURTHER_ROWS = (*range(4224, 8192, 128), *range(8192, 16384, 512), *range(16384, 16 * FIRST_RANGE + 1, 2048))
@@ -53,7 +54,7 @@ def kernel_set(
     rows = np.array(_FIRST_ROWS if end == FIRST_RANGE else np.array(_FURTHER_ROWS) * (end // (16 * FIRST_RANGE)), float)
     weights = np.diff(np.log(rows), prepend=np.log(2 if end == FIRST_RANGE else end // 16))
     weights += POWER_OF_TWO_WEIGHT * (np.log2(rows) % 1 == 0)
-    weights *= np.where(rows > MANY_ROWS, MANY_ROWS_WEIGHT, 1)
+    weights *= np.where((rows <= FEW_ROWS) | (rows > MANY_ROWS), BUSY_WEIGHT, 1)
     tables = _prices(problem, rows, candidates, chip, workspace_bytes)
     times = np.concatenate(list(tables.values()))
     losses = np.log(times / times.min(axis=0))
