@@ -96,7 +96,7 @@ def traits(g: SpecializedGeometry) -> Traits:
         narrow_boxes=len(g.box_columns) * 64 / g.store_span if g.bulk_outputs else 64 / math.gcd(64, instruction.n),
         epilogue_steps=_steps_per_sum(kernel_type.epilogue),
         held_share=min(g.held_words / g.result_words, 1) if solution.store_in_loop else 0,
-        unstaged=area * sum(_store_price(g, name) for name in _unstaged_inputs(g)) / KIB,
+        unstaged=area * sum(_store_price(g, name, solution.tile_n) for name in _unstaged_inputs(g)) / KIB,
         has_finishing=g.has_finishing_kernel,
         meets=solution.meets_in_kernel,
         is_stream_k=solution.stream_k > 0,
@@ -108,12 +108,12 @@ def _unstaged_inputs(g: SpecializedGeometry) -> list[str]:
     return [name for name in g.kernel_type.epilogue.program.inputs if name not in staged]
 
 
-def _store_price(g: SpecializedGeometry, name: str) -> float:
+def _store_price(g: SpecializedGeometry, name: str, columns: int = _WIDE) -> float:
     """Price one sum in bytes of whole vectors. On an H100, 2-byte stores took about four times as long."""
     kernel_type = g.kernel_type
     if (tensor := kernel_type.tensors[name]).axes not in ("mn", "nm"):
         return 0
-    share = kernel_type.stored_sizes(name, {"n": _WIDE})["n"] / _WIDE
+    share = kernel_type.stored_sizes(name, {"n": columns})["n"] / columns
     if g.pair_step and g.tile_of_places["n"] * tensor.dtype.bytes % _SECTOR_BYTES:
         share *= _SHARED_SECTOR_PRICE
     return float(share * tensor.dtype.bytes * (MAX_ALIGN / min(tensor.align, tensor.whole)) ** (2 / 3))
