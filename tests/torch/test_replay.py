@@ -2,6 +2,7 @@
 
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -92,3 +93,21 @@ def test_weights_that_a_call_decodes_are_not_mistaken_for_a_later_tensor(monkeyp
         q = gemmsmith.quantize(weights, "i4_1x32")
         [found] = replayed(run, (dy, q.data, q.scales))
         torch.testing.assert_close(found.float(), dy.float() @ dy.float() @ weights.float(), rtol=0, atol=0)
+
+
+def test_an_epilogue_with_a_zero_has_a_shortcut_that_tells_the_two_zeros_apart(monkeypatch):
+    a = whole(8, 8).detach()
+
+    def check(sign):
+        found = gemmsmith.matmul(a, a.t(), epilogue=_signed, epilogue_args={"sign": sign})
+        torch.testing.assert_close(found, torch.copysign(a @ a.t(), torch.tensor(sign)), rtol=0, atol=0)
+
+    for sign in (0.0, 0.0, -0.0, -0.0):
+        check(sign)
+    monkeypatch.setattr(ROUTINES, "call", None)
+    for sign in (0.0, -0.0):
+        check(sign)
+
+
+def _signed(acc, *, sign):
+    return np.copysign(acc, sign)

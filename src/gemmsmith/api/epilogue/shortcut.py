@@ -21,8 +21,8 @@ def fused_shortcut(fused: Fused, example: Arguments, make: Callable[[Arguments],
     steering = [label for label in keywords if label not in fused.names]
     if not dict(fused.parameters).keys().isdisjoint(steering):  # No guard would see its shape, which may count.
         return None
-    if any(type(value) is float and not value for value in keywords.values()):  # The two zeros compare as equal.
-        return None
+    # The two zeros compare as equal, and only their identities tell them apart.
+    steering += [label for label, value in keywords.items() if type(value) is float and not value]
     try:
         identities = [identity_of(each) for each in (example.get("epilogue"), *map(keywords.get, steering))]
     except Changeable:
