@@ -25,6 +25,7 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, is_column_major, shape_only
 from gemmsmith.torch.modes import autocast_type
 from gemmsmith.torch.passes import ACTIVATIONS
+from gemmsmith.torch.replay import Launcher, replayed
 from gemmsmith.torch.routes import UNFUSED, route
 from gemmsmith.torch.subclasses import is_jagged, jagged_like
 
@@ -54,31 +55,37 @@ def _refuse(*_: Any) -> NoReturn:
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, *rest: Any) -> list[Tensor]:
     *_, dtype, _ = rest
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
-    rows = Quantized(data, scales, ACTIVATION_FORMAT)
-    columns = gemmsmith.quantize(weight, WEIGHT_FORMAT).mT
-    gemmsmith.matmul(rows, columns, bias=bias, out=y.view(-1, weight.shape[0]))
-    return [y]
+    return replayed(_forward_pass, (data, scales, weight, bias), x.shape[:-1], dtype)
+
+
+def _forward_pass(on: Launcher, *given: Any) -> list[Tensor]:
+    data, scales, weight, bias, leading, dtype = given
+    [columns] = on.quantize(weight, WEIGHT_FORMAT, -1)
+    y = on.matmul(Quantized(data, scales, ACTIVATION_FORMAT), columns.mT, bias=bias, out_dtype=dtype)
+    return [torch.ops.aten._unsafe_view(y, (*leading, weight.shape[0]))]  # Autograd lets no view be changed in place.
 
 
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, dtype: torch.dtype, wanted: Wanted) -> list[Any]:
     x, weight, *_, data, scales = tensors
-    dy = gradient.reshape(-1, gradient.shape[-1])
-    found = list[Tensor | None]([None] * len(tensors))
-    axes = (-1,) * bool(wanted[0]) + (-2,) * bool(wanted[1])
-    quantized = gemmsmith.quantize(dy, ACTIVATION_FORMAT, axis=axes)
-    if wanted[0]:
-        by_outputs = gemmsmith.quantize(weight, WEIGHT_FORMAT, axis=-2)
-        found[0] = gemmsmith.matmul(quantized[0], by_outputs, out_dtype=wanted[0]).view(x.shape)
-    if wanted[1]:
+    dx, dw = replayed(_backward_pass, (gradient, weight, data, scales), x.shape, wanted[0], wanted[1])
+    dw = dw.t() if dw is not None and is_column_major(weight) else dw
+    db = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=wanted[2]) if wanted[2] else None
+    return [dx, dw, db, *[None] * (len(tensors) - 3)]
+
+
+def _backward_pass(on: Launcher, *given: Any) -> list[Tensor | None]:
+    """A column-major weight's gradient comes out transposed. A float32 gradient must not bring TF32 with it."""
+    gradient, weight, data, scales, shape, of_x, of_weight = given
+    axes = (-1,) * bool(of_x) + (-2,) * bool(of_weight)
+    dy, dx, dw = on.quantize(gradient.reshape(-1, gradient.shape[-1]), ACTIVATION_FORMAT, *axes), None, None
+    if of_x:
+        [by_outputs] = on.quantize(weight, WEIGHT_FORMAT, -2)
+        dx = on.matmul(dy[0], by_outputs, out_dtype=of_x, precision=None).view(shape)
+    if of_weight:
         inputs = Quantized(data, scales, WEIGHT_FORMAT, axis=-2)
-        if is_column_major(weight):
-            found[1] = gemmsmith.matmul(inputs.mT, quantized[-1], out_dtype=wanted[1]).t()
-        else:
-            found[1] = gemmsmith.matmul(quantized[-1].mT, inputs, out_dtype=wanted[1])
-    if wanted[2]:
-        found[2] = dy.sum(0, dtype=wanted[2])
-    return found
+        operands = (inputs.mT, dy[-1]) if is_column_major(weight) else (dy[-1].mT, inputs)
+        dw = on.matmul(*operands, out_dtype=of_weight, precision=None)
+    return [dx, dw]
 
 
 def _saved(tensors: Tensors, kept: Tensors, *_: Any) -> tuple[Tensors, Tensors]:

@@ -33,24 +33,23 @@ def weight_of(arrays: Tensors, format: str, order: str) -> Quantized:
     return Quantized(data, scales, format, zeros=zeros, global_scale=global_scale, permutation=permutation, order=order)
 
 
-def _operands(rows: Tensor, weight: Quantized, is_fp8: bool) -> tuple[Any, Any]:
+def _operands(on: Launcher, rows: Tensor, weight: Quantized, is_fp8: bool) -> tuple[Any, Any]:
     """Kernels decode weights to 16 bits, so beside a wider type they are decoded first."""
     if is_fp8:
-        return gemmsmith.quantize(rows.reshape(-1, rows.shape[-1]), ACTIVATION_FORMAT), weight
+        return on.quantize(rows.reshape(-1, rows.shape[-1]), ACTIVATION_FORMAT, -1)[0], weight
     return rows, weight if rows.dtype in _HALF_TYPES else gemmsmith.dequantize(weight).to(rows.dtype)
 
 
 def _forward_pass(on: Launcher, x: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
     *arrays, format, order, is_fp8 = rest
-    rows, weight = _operands(x, weight_of(arrays, format, order), is_fp8)
-    y = on.matmul(rows, weight.mT, bias=bias, out_dtype=x.dtype)
+    rows, weight = _operands(on, x, weight_of(arrays, format, order), is_fp8)
+    precision = None if is_fp8 else on.precision  # PyTorch's setting would ask for TF32 beside float32.
+    y = on.matmul(rows, weight.mT, bias=bias, out_dtype=x.dtype, precision=precision)
     return [y.view(*x.shape[:-1], weight.shape[0])]
 
 
 def _forward(*given: Any) -> list[Tensor]:
     *tensors, format, order, is_fp8, _ = given
-    if is_fp8:  # With no TF32, which PyTorch's setting would ask for beside float32.
-        return _forward_pass(Launcher(None), *tensors, format, order, is_fp8)
     return replayed(_forward_pass, tensors, format, order, is_fp8)
 
 
@@ -63,7 +62,8 @@ def _backward(
         weight = weight_of(tensors[2:], format, order)
         if is_fp8:  # Square blocks are as good along one axis as along the other.
             weight = Quantized(weight.data, weight.scales, format, axis=-2)
-        found[0] = gemmsmith.matmul(*_operands(dy, weight, is_fp8), out_dtype=wanted[0]).view(tensors[0].shape)
+        operands = _operands(Launcher(None), dy, weight, is_fp8)
+        found[0] = gemmsmith.matmul(*operands, out_dtype=wanted[0]).view(tensors[0].shape)
     if wanted[1]:
         found[1] = dy.sum(0, dtype=wanted[1])
     return found

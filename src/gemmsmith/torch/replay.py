@@ -16,6 +16,8 @@ import gemmsmith
 from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.arrays.torch_tensors import TORCH
 from gemmsmith.api.functions import ROUTINES
+from gemmsmith.api.operands import Quantized
+from gemmsmith.api.quantization.blocks import quantizer_for, wrapped
 from gemmsmith.problem import dtype_named
 from gemmsmith.runtime.device import Addresses, Executable, Scalars
 from gemmsmith.torch.modes import precision
@@ -46,8 +48,11 @@ class Launcher:
         """Allocate an output of `matmul`."""
         return like.new_empty(shape, dtype=dtype)
 
-    def matmul(self, a: Tensor, b: Tensor, **options: Any) -> Any:
-        return gemmsmith.matmul(a, b, precision=self.precision, **options)
+    def matmul(self, a: Any, b: Any, **options: Any) -> Any:
+        return gemmsmith.matmul(a, b, **{"precision": self.precision, **options})
+
+    def quantize(self, x: Tensor, format: str, *axes: int) -> tuple[Quantized, ...]:
+        return gemmsmith.quantize(x, format, axis=axes)
 
     def grouped_matmul(self, a: Tensor, b: Any, offsets: Tensor, **options: Any) -> Any:
         return gemmsmith.grouped_matmul(a, b, offsets, precision=self.precision, **options)
@@ -72,13 +77,26 @@ class _Recorder(Launcher):
         self.made: list[Tensor] = []
         self.operands: list[object] = []  # Kept alive too, so that an address names one tensor.
         self.launches: list[_Launch] = []
+        self.is_complete = True
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         self.made.append(super().empty(like, shape, dtype))
         return self.made[-1]
 
-    def matmul(self, a: Tensor, b: Tensor, **options: Any) -> Any:
+    def matmul(self, a: Any, b: Any, **options: Any) -> Any:
         return self._product({"a": a, "b": b}, options)
+
+    def quantize(self, x: Tensor, format: str, *axes: int) -> tuple[Quantized, ...]:
+        if not (quantizer := quantizer_for(x, format, axes)):
+            found = super().quantize(x, format, *axes)
+            if not (quantizer := quantizer_for(x, format, axes)):  # No one kernel does it, so the pass is not replayed.
+                self.is_complete = False
+                return found
+        made = quantizer.launch(addresses := {"x": x.data_ptr()})
+        self.made += made.values()
+        self.launches.append(_Launch(quantizer, {}, addresses))
+        self.operands.append(x)
+        return tuple(wrapped(quantizer.views(made), format, quantizer.axes))
 
     def grouped_matmul(self, a: Tensor, b: Any, offsets: Tensor, **options: Any) -> Any:
         return self._product({"a": a, "b": b, "offsets": offsets}, options)
@@ -103,7 +121,7 @@ class _Recorder(Launcher):
         returned = [tensor.data_ptr() for tensor in results if tensor is not None]
         used = {address for launch in self.launches for address in launch.addresses.values()}
         is_closed = all(known) and len(set(known)) == len(known) and used.union(returned) <= set(known)
-        return _Tape(self, known, results) if is_closed and self.launches else None
+        return _Tape(self, known, results) if is_closed and self.is_complete and self.launches else None
 
 
 class _Tape:

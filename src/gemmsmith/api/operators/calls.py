@@ -25,6 +25,7 @@ from gemmsmith.api.operators.compile_time import while_compiling
 from gemmsmith.api.operators.definition import define, has_tangent
 from gemmsmith.api.operators.encodings import ENCODINGS, encoding_results
 from gemmsmith.api.operators.layouts import Layout
+from gemmsmith.api.operators.quantizing import repeatable, repeated
 from gemmsmith.api.operators.results import Outcome, product_results
 from gemmsmith.api.operators.trees import Tree, as_text, flattened, from_text, rebuilt
 from gemmsmith.api.options import OUTPUTS
@@ -114,7 +115,11 @@ def _run_in_place(*arguments: Any) -> None:
 
 def _run_encoding(text: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
     """The compiler relies on the strides that it was told, which are not those of every encoder."""
+    if results := repeated(text, tensors, numbers):
+        return results
     layouts = _outcome(text, tensors, numbers).layouts
+    if results := repeatable(text, tensors, numbers, layouts):
+        return results
     return [layout.holding(result) for layout, result in zip(layouts, _run(text, tensors, numbers), strict=True)]
 
 

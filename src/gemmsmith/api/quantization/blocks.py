@@ -10,6 +10,7 @@ An f32 scale takes the block's largest magnitude to the type's. Elements round t
 
 import functools
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, cast, overload
 
@@ -17,25 +18,29 @@ import numpy as np
 
 from gemmsmith.api.arrays.libraries import NUMPY, Library
 from gemmsmith.api.arrays.math import converted, first_position, index_text, pieces, readable, readable_pair, type_in
-from gemmsmith.api.arrays.registry import library_of
+from gemmsmith.api.arrays.registry import LIBRARIES, library_of
 from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.dispatch.devices import device_for
 from gemmsmith.api.epilogue.arrays import Traced
 from gemmsmith.api.epilogue.quantizing import quantizing
+from gemmsmith.api.functions import ROUTINES
 from gemmsmith.api.operands import Quantized, quantized_type
 from gemmsmith.api.operands.checks import check_depth, k_axis
 from gemmsmith.api.operators import as_operator, is_watched
 from gemmsmith.api.quantization import scale_layout, weights
 from gemmsmith.api.quantization.elements import decoded_elements, encoded_elements
-from gemmsmith.api.quantization.on_device import quantized_by_kernel, takes_one_pass
+from gemmsmith.api.quantization.on_device import Quantizer, quantized_by_kernel, takes_one_pass
 from gemmsmith.arithmetic import ceil_div, round_up
 from gemmsmith.errors import DeviceError, InvalidInput
 from gemmsmith.problem import DType
 from gemmsmith.problem.block_scales import SCALINGS
 from gemmsmith.problem.dtypes import E8M0
+from gemmsmith.runtime import Device
 from gemmsmith.runtime.tuned import has_assembler
 
 _NAN_SCALE = 255
+_BLANK = {**dict.fromkeys(Quantized._fields), "order": ""}
+_quantizers: dict[Hashable, Any] = ROUTINES.shortcuts  # Dropped with the routines, such as when a library is loaded.
 
 
 @overload
@@ -52,8 +57,11 @@ def quantize(x: Any, format: str, *, axis: int | tuple[int, ...] = -1) -> Quanti
         return as_operator("quantize", x, format, axis=axis)  # type: ignore[no-any-return]
     if isinstance(x, Traced):  # Inside an epilogue. The call gives a `Quantized` in its place.
         return cast(Quantized, quantizing(x, format, quantized_type(format), cast(int, axis)))
+    if quantizer := quantizer_for(x, format, axis):
+        found = wrapped(quantizer.views(quantizer.launch({"x": x.data_ptr()})), format, quantizer.axes)
+        return tuple(found) if type(axis) is tuple else found[0]
     operand_type = quantized_type(format)
-    library = library_of("x", x)
+    library, given = library_of("x", x), x
     is_several = isinstance(axis, tuple | list)
     axes = [k_axis("x", x, each) for each in (axis if isinstance(axis, tuple | list) else [axis])]
     if len(set(axes)) < len(axes):
@@ -63,26 +71,54 @@ def quantize(x: Any, format: str, *, axis: int | tuple[int, ...] = -1) -> Quanti
         raise InvalidInput(f"x holds {span.dtype}, but only real floats are quantized; convert it to float32")
     for each in axes:
         check_depth(span.shape[each], operand_type.dtype.fills_bytes, format)
-    found = _by_kernel(x, span, library, format, axes) or [_by_library(x, library, format, each) for each in axes]
+    device = _kernel_device(span, library) if span.size and axes else None
+    found = _by_kernel(x, span, library, format, axes, device) if device else []
+    is_one_launch = len(axes) == 1 or takes_one_pass(operand_type)
+    if device and operand_type.scaling and is_one_launch and (label := _label(given, format, axis)):
+        _quantizers[label] = Quantizer(x, span, library, operand_type, axes, device)
+    found = found or [_by_library(x, library, format, each) for each in axes]
     return tuple(found) if is_several else found[0]
 
 
-def _by_kernel(x: Any, span: Span, library: Library, format: str, axes: list[int]) -> list[Quantized]:
-    """Give nothing where the library must do it: on the host, on a GPU that is no target, or to name a bad input."""
+def quantizer_for(x: Any, format: str, axis: Any) -> Quantizer | None:
+    """Give what an earlier call of this very kind left, if it was one launch that needed no answer from the device."""
+    return _quantizers.get(_label(x, format, axis))
+
+
+def _label(x: Any, format: str, axis: Any) -> Hashable:
+    """Return all that a call on a PyTorch tensor depends on, or None. As keys, -1.0 and True would equal axes."""
+    is_plain = type(axis) is int or (type(axis) is tuple and all(type(each) is int for each in axis))
+    library = LIBRARIES.get(type(x))
+    if not (is_plain and type(format) is str and library and library.name == "PyTorch"):
+        return None
+    try:
+        return ("quantize", format, axis, library.read(x)[1]) if type(x) in library.plain_types else None
+    except RuntimeError:  # It has no plain memory.
+        return None
+
+
+def wrapped(found: list[dict[str, Any]], format: str, axes: Sequence[int]) -> list[Quantized]:
+    """Make the results from a kernel's arrays, which have K last."""
+    results = (Quantized._unchecked({**_BLANK, **arrays, "format": format}, -1) for arrays in found)
+    return [result if axis == -1 else result.mT for result, axis in zip(results, axes, strict=True)]
+
+
+def _kernel_device(span: Span, library: Library) -> Device | None:
+    """Give nothing where the library must do it: on the host, or on a GPU that is no target."""
+    if span.place == HOST or (library.name == "PyTorch" and not _has_kernels(span.place)):
+        return None
+    return device_for(span.place, None, None)
+
+
+def _by_kernel(x: Any, span: Span, library: Library, format: str, axes: list[int], device: Device) -> list[Quantized]:
+    """Give nothing if the format cannot hold some input, which the library then names."""
     operand_type, found = quantized_type(format), list[dict[str, Any]]()
-    if span.place == HOST or not (span.size and axes):
-        return []
-    if library.name == "PyTorch" and not _has_kernels(span.place):
-        return []
-    device = device_for(span.place, None, None)
     for together in [axes] if takes_one_pass(operand_type) else [[each] for each in axes]:
         arrays, is_held = quantized_by_kernel(x, span, library, operand_type, together, device)
         if not is_held:
             return []
         found += arrays
-    blank = {**dict.fromkeys(Quantized._fields), "format": format, "order": ""}
-    results = (Quantized._unchecked(blank | arrays, -1) for arrays in found)
-    return [result if axis == -1 else result.mT for result, axis in zip(results, axes, strict=True)]
+    return wrapped(found, format, axes)
 
 
 @functools.cache

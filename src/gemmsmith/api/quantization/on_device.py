@@ -18,14 +18,14 @@ from gemmsmith.kernels import Launches
 from gemmsmith.kernels.quantize.kernel import NOT_FINITE, SQUARE_TILE
 from gemmsmith.problem import DType, Strides
 from gemmsmith.problem.block_scales import SCALINGS, Scaling
-from gemmsmith.problem.dtypes import BF16, F16, F32, U8
+from gemmsmith.problem.dtypes import BF16, F16, F32, I32, U8
 from gemmsmith.problem.operand_types import OperandType
 from gemmsmith.problem.quantization import Quantization
 from gemmsmith.problem.tensor import MAX_ALIGN, describe
 from gemmsmith.problem.weights import HAS_ZERO_POINTS
 from gemmsmith.runtime import Device, Executable
 from gemmsmith.runtime.arguments import Binder, numbers_of
-from gemmsmith.runtime.device import KernelSource
+from gemmsmith.runtime.device import Addresses, KernelSource, Scalars
 from gemmsmith.runtime.gpu import Gpu
 from gemmsmith.runtime.quantizer import quantizer_kernels, quantizer_launches
 from gemmsmith.targets import Target
@@ -43,7 +43,7 @@ class _Result:
 
     def view(self, array: Any) -> Any:
         """Scales that run along the rows are allocated as one padded row for each block of K."""
-        if self.allocated == self.span:
+        if self.allocated is self.span or self.allocated == self.span:
             return array
         if len(self.allocated.shape) == len(self.span.shape):
             return array[..., : self.span.shape[-2]].swapaxes(-1, -2)
@@ -171,34 +171,62 @@ def _work(x: Span, operand_type: OperandType, axes: tuple[int, ...], target: Tar
     return _Work(results, shifts, quantizer_kernels(quantization, target), launches)
 
 
+class Quantizer:
+    """The launches for arrays of one type, shape, strides, alignment and device. It holds no array."""
+
+    def __init__(
+        self, x: Any, span: Span, library: Library, operand_type: OperandType, axes: Sequence[int], device: Device
+    ) -> None:
+        span = replace(span, address=span.address & LOW_BITS)
+        self._plan = _plan(span, operand_type, tuple(axes), device)
+        held = {
+            name: replace(each.allocated, dtype=library.holding_type(each.allocated.dtype))
+            for name, each in self._plan.results.items()
+        }
+        self._allocators = {name: library.allocator(each, x) for name, each in held.items()}
+        self._spans, self._library, self._device = {"x": span, **held}, library, device
+        self._places = [(name, axes.index(-1 if name[-1] == "n" else -2), name[:-2]) for name in held]
+        self.axes, self.place = tuple(axes), span.place
+        self.stream = None if span.place == HOST else library.stream(span.place)
+
+    def run(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
+        for shift in self._plan.shifts:
+            self._plan.run({name: address + shift.get(name, 0) for name, address in addresses.items()}, {}, stream)
+
+    def run_host_arrays(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
+        spans = {**self._spans, NOT_FINITE: Span.dense(I32, (1,), HOST)}
+        arrays = {name: spans[name].at(address) for name, address in addresses.items()}
+        with self._device.holding(arrays, [name for name in arrays if name != "x"]) as held:
+            self.run(held, scalars, stream)
+
+    def launch(self, addresses: dict[str, int]) -> dict[str, Any]:
+        """Return the dense arrays that the kernel fills, by role. Their addresses are added to that of "x"."""
+        made = {}
+        for name, allocate in self._allocators.items():
+            made[name], addresses[name] = allocate()
+        if self.stream:
+            self.run(addresses, {}, self.stream())
+        else:
+            self.run_host_arrays(addresses, {}, 0)
+        if self._library.must_finish:
+            self._library.finished([], self._device)
+        return made
+
+    def views(self, made: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the arrays of a `Quantized` for each axis, with K last."""
+        arrays: list[dict[str, Any]] = [{} for _ in self.axes]
+        for name, position, field in self._places:
+            arrays[position][field] = self._plan.results[name].view(made[name])
+        return arrays
+
+
 def quantized_by_kernel(
     x: Any, span: Span, library: Library, operand_type: OperandType, axes: Sequence[int], device: Device
 ) -> tuple[list[dict[str, Any]], bool]:
     """Return the arrays of a `Quantized` for each of `axes`, with K last, and whether the format held every input."""
-    plan = _plan(replace(span, address=span.address & LOW_BITS), operand_type, tuple(axes), device)
-    held = {
-        name: replace(each.allocated, dtype=library.holding_type(each.allocated.dtype))
-        for name, each in plan.results.items()
-    }
-    made = {name: library.allocator(each, x)() for name, each in held.items()}
-    spans = {"x": span, **{name: replace(held[name], address=at) for name, (_, at) in made.items()}}
-    flag = None
+    quantizer = Quantizer(x, span, library, operand_type, axes, device)
+    addresses, flag = {"x": span.address}, None
     if not operand_type.scaling:
         flag = library.from_host(np.zeros(1, np.int32), x)
-        spans[NOT_FINITE] = library.span(NOT_FINITE, flag)
-
-    def launch(addresses: dict[str, int], stream: int) -> None:
-        for shift in plan.shifts:
-            plan.run({name: address + shift.get(name, 0) for name, address in addresses.items()}, {}, stream)
-
-    if span.place == HOST:
-        with device.holding({name: each.at(each.address) for name, each in spans.items()}, [*spans][1:]) as addresses:
-            launch(addresses, 0)
-    else:
-        launch({name: each.address for name, each in spans.items()}, library.stream(span.place)())
-    if library.must_finish:
-        library.finished([], device)
-    arrays: dict[str, dict[str, Any]] = {_AXES[axis][1]: {} for axis in axes}
-    for name, (array, _) in made.items():
-        arrays[name[-1]][name[:-2]] = plan.results[name].view(array)
-    return list(arrays.values()), flag is None or not int(flag[0])
+        addresses[NOT_FINITE] = library.span(NOT_FINITE, flag).address
+    return quantizer.views(quantizer.launch(addresses)), flag is None or not int(flag[0])
