@@ -7,8 +7,8 @@ epilogue, which a part's number moves about the tile.
 from dataclasses import replace
 
 from gemmsmith import ir
-from gemmsmith.ir import Accumulator, Fragment, Operand
-from gemmsmith.kernels.arguments import Product
+from gemmsmith.ir import Accumulator, Fragment
+from gemmsmith.kernels.epilogue.kept_place import KeptPlace
 from gemmsmith.kernels.epilogue.output import Output
 from gemmsmith.kernels.epilogue.tile import TileEpilogue
 from gemmsmith.kernels.scheduler.work import WorkItem
@@ -23,18 +23,13 @@ class DeferredOutput(Output):
         self.part, self.parts = replace(layout, register=inner), count(self.places)
         self.held = Accumulator(layout, g.partial_type, 1, special_registers=False)
         self.stored, self.countdown = ir.variable(self.parts), ir.variable(0)  # In parts, and in chunks.
-        self.corner = {axis: ir.variable(0) for axis in "mn"}
-        self.index, self.start, self.length = (ir.variable(0) for _ in range(3))
+        self.place = KeptPlace(g.kernel_type)
 
     def _store(self, epilogue: TileEpilogue, fragment: Fragment, item: WorkItem) -> None:
         self.flush()
         for register in range(fragment.layout.registers):
             self.held.set(register, fragment.element(register))
-        for axis, corner in self.corner.items():
-            corner.set(item.corner[axis])
-        self.index.set(item.product.index)
-        self.start.set(item.product.start)
-        self.length.set(0 if item.product.length is None else item.product.length)
+        self.place.set(item.product, item.corner)
         self.stored.set(0)
         self.countdown.set(0)
 
@@ -56,8 +51,7 @@ class DeferredOutput(Output):
             with ir.when(self.stored.eq(part)):
                 for register in range(size):
                     sums.set(register, self.held.get(part * size + register))
-        product = Product(g.kernel_type, ir.snapshot(self.index), ir.snapshot(self.start), ir.snapshot(self.length))
-        corner: dict[str, Operand] = {axis: ir.snapshot(self.corner[axis]) for axis in "mn"}
+        product, corner = self.place.get()
         origin = {
             axis: self.part.origin(axis, self.thread) + coordinate(self.places, self.stored, axis) for axis in "mn"
         }

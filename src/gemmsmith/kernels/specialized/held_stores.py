@@ -6,12 +6,11 @@ leaves as many boxes there as fit, and the next main loop stores one after every
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from gemmsmith import ir
 from gemmsmith.ir import Operand, Value, Var
-from gemmsmith.kernels.arguments import Product
+from gemmsmith.kernels.epilogue.kept_place import KeptPlace
 from gemmsmith.kernels.specialized.bulk_stores import Box, OutputBoxes, Staging, WavePlace
 
 
@@ -24,21 +23,16 @@ class HeldStores:
     """The last boxes of the tile that a wave has finished, and where they belong."""
 
     def __init__(self, staging: Staging, outputs: Sequence[OutputBoxes]) -> None:
-        g = self.g = staging.g
+        g = staging.g
         self.staging, self.interval, self.is_holding = staging, g.solution.store_interval, ir.variable(False)
-        self.corner = {axis: ir.variable(0) for axis in "mn"}
-        self.index, self.start, self.length = (ir.variable(0) for _ in range(3))
+        self.place = KeptPlace(g.kernel_type)
         boxes = sorted((box for output in outputs for box in output.boxes), key=lambda box: box.number)
         while sum(box.words for box in boxes) > g.held_words:
             del boxes[0]
         self.held = [_Held(box, [ir.variable(box.piece_type) for _ in box.pieces]) for box in boxes]
 
     def begin_tile(self, place: WavePlace) -> None:
-        for axis, corner in self.corner.items():
-            corner.set(place.corner[axis])
-        self.index.set(place.product.index)
-        self.start.set(place.product.start)
-        self.length.set(0 if place.product.length is None else place.product.length)
+        self.place.set(place.product, place.corner)
         self.is_holding.set(True)
 
     def store(self, box: Box, pieces: Sequence[Value], place: WavePlace) -> None:
@@ -70,10 +64,5 @@ class HeldStores:
                     self._release(held)
 
     def _release(self, held: _Held) -> None:
-        product = replace(
-            Product(self.g.kernel_type, ir.snapshot(self.index)),
-            start=ir.snapshot(self.start) if self.g.kernel_type.ragged_axis else 0,
-            length=ir.snapshot(self.length),
-        )
-        corner: dict[str, Operand] = {axis: ir.snapshot(self.corner[axis]) for axis in "mn"}
-        self.staging.store(held.box, [ir.snapshot(piece) for piece in held.pieces], WavePlace(product, corner))
+        place = WavePlace(*self.place.get())
+        self.staging.store(held.box, [ir.snapshot(piece) for piece in held.pieces], place)

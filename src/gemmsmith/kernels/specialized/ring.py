@@ -71,6 +71,12 @@ class StageRing:
         rank = cluster_position(self.g)["k"] * self.sharers + lane % self.sharers if self.sharers > 1 else None
         self.empty(stage).arrive(mask=(lane < self.sharers) & when, rank=rank)
 
+    def release_after_reads(self, stage: Value) -> None:
+        """Release a stage that this wave's own threads have read."""
+        ir.asynchronous.fence_before_copies()
+        ir.wave_barrier()  # One lane releases the stage for all.
+        self.release(stage)
+
     def drain(self, cursor: Cursor) -> None:
         """A work-group must outlive the last release that its peers send it."""
         if self.sharers > 1:

@@ -8,7 +8,6 @@ from itertools import product
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Bytes, Value
-from gemmsmith.ir.asynchronous import fence_before_copies
 from gemmsmith.kernels.operands.promotion import promote
 from gemmsmith.kernels.operands.scales import scale_factors
 from gemmsmith.kernels.scheduler.work import WorkItem
@@ -27,9 +26,7 @@ def multiply_in_warps(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accu
         ring.full(stage).wait(cursor.phase)
         for depth in range(0, g.solution.tile_k, g.instruction.k):
             _multiply_step(ring, item, stage, depth, acc)
-        fence_before_copies()
-        ir.wave_barrier()  # One lane releases the stage for all.
-        ring.release(stage)
+        ring.release_after_reads(stage)
         cursor.advance()
     hooks.pass_turn()
 

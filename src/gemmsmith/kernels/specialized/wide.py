@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gemmsmith import ir
 from gemmsmith.ir import Accumulator, Bytes, Operand, Value
-from gemmsmith.ir.asynchronous import fence_before_copies
 from gemmsmith.kernels.cooperative.multiplier import Multiplier, break_register_coalescing
 from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.kernels.specialized.multiply import Hooks
@@ -44,9 +43,7 @@ def multiply_wide(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumula
             for side in "ab":
                 for variable, element in zip(held[side], previous[side], strict=True):
                     variable.set(ir.gather([element], g.element_bytes))
-        fence_before_copies()
-        ir.wave_barrier()  # One lane releases the stage for all.
-        ring.release(stage)
+        ring.release_after_reads(stage)
         cursor.advance()
     hooks.pass_turn()
     deferred.multiply(acc, held_step)
