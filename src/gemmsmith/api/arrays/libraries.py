@@ -33,6 +33,13 @@ class Library:
         address = array.ctypes.data
         return address, (array.shape, array.strides, array.dtype, array.flags.writeable, address & LOW_BITS)
 
+    def plain_facts(self, array: Any) -> Facts | None:
+        """Return the facts that `read` gives, or None for a subclass or an array that has no plain memory."""
+        try:
+            return self.read(array)[1] if type(array) in self.plain_types else None
+        except RuntimeError:
+            return None
+
     def span(self, name: str, array: Any) -> Span:
         if isinstance(array, np.ma.MaskedArray):
             raise InvalidInput(f"{name} is a masked array, whose mask a kernel cannot see; pass {name}.filled(0)")

@@ -15,12 +15,8 @@ _known: dict[Hashable, Any] = ROUTINES.shortcuts  # Dropped with the routines, s
 
 
 def _label(text: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Hashable:
-    if len(tensors) != 1 or type(tensors[0]) not in TORCH.plain_types:
-        return None
-    try:
-        return "encoding", text, TORCH.read(tensors[0])[1], *numbers
-    except RuntimeError:  # It has no plain memory.
-        return None
+    facts = TORCH.plain_facts(tensors[0]) if len(tensors) == 1 else None
+    return facts and ("encoding", text, facts, *numbers)
 
 
 def repeated(text: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:

@@ -91,10 +91,8 @@ def _label(x: Any, format: str, axis: Any) -> Hashable:
     library = LIBRARIES.get(type(x))
     if not (is_plain and type(format) is str and library and library.name == "PyTorch"):
         return None
-    try:
-        return ("quantize", format, axis, library.read(x)[1]) if type(x) in library.plain_types else None
-    except RuntimeError:  # It has no plain memory.
-        return None
+    facts = library.plain_facts(x)
+    return facts and ("quantize", format, axis, facts)
 
 
 def wrapped(found: list[dict[str, Any]], format: str, axes: Sequence[int]) -> list[Quantized]:
