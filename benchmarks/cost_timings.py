@@ -56,6 +56,8 @@ def _untimed(problem, card, timed, count):
         for division in _divided(problem, g, card, ("", "split_k", "stream_k"), broad=False)
     ]
     others = [g for g in offered if g and replace(g.solution, store_in_loop=False).name not in forms]
+    if not any(each.tile_rows for each in timed):  # Then nothing says that those would have lost.
+        others = [g for g in others if not g.solution.tile_rows]
     prices = estimates(problem, others, replace(card, l2_bytes=0)) if others else []
     return [others[index] for index in np.argsort(prices)[:count]]
 
@@ -71,6 +73,7 @@ def read_timings(path, *, held_out, untimed=0):
         others = _untimed(problem, card, solutions, untimed) if untimed else []
         geometries = [*(_geometry(problem.type, each) for each in solutions), *others]
         traits, sizes = specialized_tables(problem, geometries, card)
+        sizes.mapping[: len(solutions)] = [mapping for _, _, mapping, _ in entry["rows"]]
         tables.append(np.array([*traits, *sizes, [*(row[-1] for row in entry["rows"]), *[np.nan] * len(others)]]).T)
     *columns, times = np.concatenate(tables).T
     problems = np.repeat(np.arange(len(tables)), [len(table) for table in tables])

@@ -23,6 +23,8 @@ HOPPER_FORMS = {
     "held stores": {"store_in_loop": True, "grid": 2},
     "held stores, stream-k": {"store_in_loop": True, "store_interval": 2, "stream_k": 2, "grid": 4},
     "remapped stores": {"store": "remap"},
+    "varying rows": {"tile_rows": 24, "grid": 2},
+    "varying rows, ping-pong pair": {"tile_rows": 40, "ping_pong": True, "cluster_m": 2},
     "two stages": {"stages": 2},
 }
 

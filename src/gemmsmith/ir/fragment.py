@@ -27,6 +27,25 @@ class Fragment:
         """Return how far this register's element lies from the thread's origin."""
         return {axis: self.layout.offsets(axis)[register] for axis in "mn"}
 
+    def in_bands(self, axis: str, length: int) -> Iterator[tuple[int, "Fragment"]]:
+        """Yield where each band of that length starts along `axis`, and its registers. Only registers cross bands."""
+        layout = self.layout
+        digits = sorted(layout.register, key=lambda digit: (digit.axis == axis, digit.step))
+        bands = layout.extent(axis) // length
+        within, _ = divide(digits, layout.registers // bands) or ((), ())
+        part = replace(layout, register=within)
+        for first in range(0, bands * length, length):
+            shift = {"m": 0, "n": 0, axis: first}
+            origin = {each: self.origin[each] + shift[each] for each in "mn"}
+            registers = self._registers_of(part, shift["m"], shift["n"])
+            yield first, Fragment(part, self.dtype, origin, [*map(self.element, registers)].__getitem__)
+
+    def _registers_of(self, part: Layout, first_m: int, first_n: int) -> list[int]:
+        points = zip(self.layout.offsets("m"), self.layout.offsets("n"), strict=True)
+        register_at = {point: index for index, point in enumerate(points)}
+        own = zip(part.offsets("m"), part.offsets("n"), strict=True)
+        return [register_at[first_m + m, first_n + n] for m, n in own]
+
     def in_slices(self, most: int, fastest: str) -> Iterator[tuple["Fragment", dict[str, Operand]]]:
         """Loop at run time over equal slices of at most `most` registers, which keep their runs along `fastest`.
 
@@ -36,8 +55,6 @@ class Fragment:
         layout = self.layout
         digits = sorted(layout.register, key=lambda digit: (digit.axis != fastest, digit.step))
         within, across = next(filter(None, (divide(digits, size) for size in range(most, 0, -1))))
-        points = zip(layout.offsets("m"), layout.offsets("n"), strict=True)
-        register_at = {point: index for index, point in enumerate(points)}
         part = replace(layout, register=within)
         types = [value.type for value in self.element(0)]
         for turn in counted(count(across)):
@@ -45,9 +62,8 @@ class Fragment:
             for choice in range(count(across)):
                 first_m, first_n = (coordinate(across, choice, axis) for axis in "mn")
                 with when(turn.eq(choice)):
-                    for variables, m, n in zip(held, part.offsets("m"), part.offsets("n"), strict=True):
-                        number = self.element(register_at[first_m + m, first_n + n])
-                        for var, value in zip(variables, number, strict=True):
+                    for variables, register in zip(held, self._registers_of(part, first_m, first_n), strict=True):
+                        for var, value in zip(variables, self.element(register), strict=True):
                             var.set(value)
             shift = {axis: coordinate(across, turn, axis) for axis in "mn"}
             origin = {axis: self.origin[axis] + shift[axis] for axis in "mn"}

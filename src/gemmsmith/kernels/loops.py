@@ -11,10 +11,9 @@ from gemmsmith.kernels.description import Call, KernelDescription, Launch, Place
 from gemmsmith.kernels.operands.pairs import second_halves
 from gemmsmith.kernels.references import Argument
 from gemmsmith.kernels.specialized.loop import specialized_gemm
-from gemmsmith.kernels.specialized.tensor_maps import tensor_maps
+from gemmsmith.kernels.specialized.tensor_maps import ring_arguments
 from gemmsmith.kernels.specialized.warps import multiply_in_warps
 from gemmsmith.kernels.specialized.wide import multiply_wide
-from gemmsmith.problem import Problem
 from gemmsmith.solution import Geometry
 from gemmsmith.solution.parameters import LoopName
 from gemmsmith.solution.schedule import slot_bytes
@@ -25,15 +24,15 @@ MAIN = "gemm"
 @dataclass(frozen=True)
 class LoopKernel:
     write: Callable[[Any], None]
-    own_arguments: Callable[[Problem, Any, Mapping[str, Placed]], dict[str, Argument]] = lambda *given: {}
+    own_arguments: Callable[[Call, Any, Mapping[str, Placed]], dict[str, Argument]] = lambda *given: {}
 
 
 LOOPS: dict[LoopName, LoopKernel] = {
     "cooperative": LoopKernel(cooperative_gemm),
     "tdm": LoopKernel(cooperative_gemm),
-    "specialized": LoopKernel(specialized_gemm, tensor_maps),
-    "specialized warps": LoopKernel(partial(specialized_gemm, multiply=multiply_in_warps), tensor_maps),
-    "specialized wide": LoopKernel(partial(specialized_gemm, multiply=multiply_wide), tensor_maps),
+    "specialized": LoopKernel(specialized_gemm, ring_arguments),
+    "specialized warps": LoopKernel(partial(specialized_gemm, multiply=multiply_in_warps), ring_arguments),
+    "specialized wide": LoopKernel(partial(specialized_gemm, multiply=multiply_wide), ring_arguments),
 }
 
 
@@ -59,5 +58,5 @@ class Gemm(KernelDescription):
         placed = call.placed | second_halves(call, self.g)
         for name, place in placed.items():
             arguments |= tensor_arguments(name, *place)
-        arguments |= self.loop.own_arguments(call.problem, self.g, placed)
+        arguments |= self.loop.own_arguments(call, self.g, placed)
         yield Launch(MAIN, call.schedule.workers * self.cluster, arguments)

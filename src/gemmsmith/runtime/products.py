@@ -6,6 +6,7 @@ launches' numbers. Where either has no answer, `prepare` does all the work, and 
 
 import copy
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,8 @@ from gemmsmith.solution.requirements import restricts_calls
 
 TABLE_ROWS = 2**14
 PATHS_PER_KERNEL = 48
+_TRACED = ("mapping", "split_k", "tile_rows")  # A formula takes these, and then the `dimensions`.
+_traced_fields = operator.attrgetter(*_TRACED)
 
 Sizes = tuple[int, ...]  # M, N, K and the batch.
 
@@ -41,7 +44,7 @@ def dimensions(problem: Problem, strides: Mapping[str, Strides]) -> tuple[int, .
 
 class _Row(NamedTuple):
     solution: Solution
-    formulas: Formulas[Binder]  # Solutions that differ only in their mapping or their number of slices share them.
+    formulas: Formulas[Binder]  # Solutions that differ only in `_TRACED` fields share them.
 
 
 class Product:
@@ -75,7 +78,7 @@ class Product:
         )
 
     def enter(self, standard: Sizes, solution: Solution) -> _Row:
-        shared = replace(solution, mapping=8, split_k=min(solution.split_k, 2))
+        shared = replace(solution.compiled_part(), grid=solution.grid, stream_k_rounds=solution.stream_k_rounds)
         row = _Row(solution, self._formulas.setdefault(shared, Formulas(PATHS_PER_KERNEL)))
         self._table[standard, settings.workspace_limit_bytes()] = row
         return row
@@ -110,7 +113,7 @@ class Product:
         limit = settings.workspace_limit_bytes()
         if not (row := self._row(tuple(given[:4]), limit)):
             return None
-        values = row.solution.mapping, row.solution.split_k, *given
+        values = *_traced_fields(row.solution), *given
         if not (found := row.formulas.apply(values)) and row.formulas.can_learn:
             with suppress(Unsupported):
                 self._learn(row, values)
@@ -133,15 +136,15 @@ class Product:
         if restricts_calls(row.solution):
             return
         assert isinstance(self.device, Gpu)
-        problem, strides = self._described(values[2:])
+        problem, strides = self._described(values[len(_TRACED) :])
         plain = prepare_solution(problem, self.device, row.solution, strides)
         binder = self.device.binder(plain.kernels, plain.launches)
         resident = self.device.resident_groups(plain.kernels[MAIN])
 
         def run(trace: Trace) -> tuple[Numbers, Binder]:
             solution = copy.copy(row.solution)
-            problem, strides = self._described(trace.sizes[2:])
-            vars(solution).update(mapping=trace.sizes[0], split_k=trace.sizes[1])
+            problem, strides = self._described(trace.sizes[len(_TRACED) :])
+            vars(solution).update(zip(_TRACED, trace.sizes, strict=False))
             steps = launches(problem, replace(plain.geometry, solution=solution), strides, resident)
             return numbers_of(steps, binder), binder
 

@@ -17,6 +17,7 @@ from gemmsmith.selection.cost import estimates, resident_groups
 from gemmsmith.selection.divisions import STREAM_K, Division, deepest_split, is_worth_streaming, split
 from gemmsmith.selection.loops import LOOPS, KernelSet, by_loop
 from gemmsmith.selection.specialized.candidates import fixes_shape
+from gemmsmith.selection.specialized.heights import SKINNY_ROWS, heights
 from gemmsmith.selection.specialized.kernel_set import stand_in
 from gemmsmith.selection.tile_order import best_mapping
 from gemmsmith.solution import Geometry, Solution, geometry
@@ -103,6 +104,8 @@ def _costs(
     may_divide = not (any(name in fixed for name in _SPLIT_FIELDS) or problem.type.batch_invariant)
     usual = _kernel_sets(stand_in(problem), target, chip, items, limit * may_divide) if keeps_to_set else {}
     for base in candidates:
+        if base.solution.tile_rows and problem.m <= SKINNY_ROWS and "tile_rows" not in fixed:
+            continue
         wanted = _DIVISIONS if may_divide else ("",)
         if base.loop in usual:
             wanted = tuple(division for division in wanted if (base.solution, division) in usual[base.loop])
@@ -215,7 +218,7 @@ def _relevance(refusal: Refusal, fixed: Mapping[str, Any]) -> int:
 
 
 def _divided(problem: Problem, g: Geometry, chip: Chip, wanted: Sequence[Division], broad: bool) -> Iterator[Fields]:
-    """Yield those of the wanted ways of dividing K that suit this size."""
+    """Yield those of the wanted ways of dividing K that suit this size, or the heights of a tile that varies."""
     if not wanted:
         return
     resident = resident_groups(g, chip)
@@ -223,6 +226,11 @@ def _divided(problem: Problem, g: Geometry, chip: Chip, wanted: Sequence[Divisio
         plan = schedule(problem, g, resident)
     except Unsupported:  # A launch cannot count a work-group for each tile, so let each take many.
         yield {"persistent": True}
+        return
+    if (solution := g.solution).tile_rows:
+        across, places = max(plan.tiles_n * problem.batch, 1), max(1, resident // solution.cluster)
+        own = heights(max(problem.m, 1), solution.tile_m, solution.cluster_m, across, places)
+        yield from ({"tile_rows": rows} for rows in sorted({*map(int, own)}) if "" in wanted)
         return
     if "" in wanted:
         yield {}

@@ -18,6 +18,7 @@ Cooperative = Annotated[T, "cooperative", "tdm"]  # The TDM only changes how tha
 Deferring = Annotated[T, "cooperative", "tdm", "specialized"]
 CopyEngine = Annotated[T, "tdm", "specialized", "specialized warps", "specialized wide"]
 Specialized = Annotated[T, "specialized", "specialized warps", "specialized wide"]
+Warpgroups = Annotated[T, "specialized"]
 Tdm = Annotated[T, "tdm"]
 LoneWorkers = Annotated[T, "cooperative", "tdm", "specialized wide"]  # The loops in which a worker may be one thread.
 
@@ -106,6 +107,7 @@ class Solution:
     cluster_n: CopyEngine[int] = _number(1, 1, 16)
     evict_first: Specialized[Evicted] = ""  # What is used once, and should not push others out of L2.
     warm_chunks: Specialized[int] = _number(0, 0, 64)  # Chunks drawn into L2 while the previous kernel runs.
+    tile_rows: Warpgroups[int] = _number(0, 0, 256)  # At most this many of tile_m's rows are used, chosen at run time.
 
     # Only on AMD chips.
     wave_lanes: Cooperative[Literal[0, 32, 64]] = 0  # RDNA's waves have 32 lanes, unless this asks for 64.
@@ -194,6 +196,11 @@ class Solution:
         return self.cluster_m * self.cluster_n * self.cluster_k
 
     @property
+    def rows(self) -> int:
+        """The most rows of M that a tile takes."""
+        return self.tile_rows or self.tile_m
+
+    @property
     def is_atomic(self) -> bool:
         return self.stream_k_atomic or (self.split_k > 1 and self.split_algorithm == "SingleBuffer")
 
@@ -213,7 +220,8 @@ class Solution:
 
         Solutions with equal parts share their kernels.
         """
-        return replace(self, split_k=min(self.split_k, 2), mapping=8, grid=0, stream_k_rounds=1)
+        rows = self.tile_rows and self.tile_m
+        return replace(self, split_k=min(self.split_k, 2), tile_rows=rows, mapping=8, grid=0, stream_k_rounds=1)
 
     @property
     def name(self) -> str:
@@ -223,6 +231,7 @@ class Solution:
             "pingpong": self.ping_pong,
             "held": self.store_in_loop and self.store == "bulk",
             "swap": self.swap,
+            f"rows{self.tile_rows}": self.tile_rows > 0,
             f"wave{self.wave_lanes}": self.wave_lanes > 0,
             f"occ{self.occupancy}": self.occupancy > 1,
             f"lsu{self.local_split}": self.local_split > 1,

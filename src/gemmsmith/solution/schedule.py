@@ -6,7 +6,7 @@ cluster. `kernels.work` turns the same numbers back into work items on the devic
 
 from dataclasses import dataclass
 
-from gemmsmith.arithmetic import ceil_div, larger, smaller, where
+from gemmsmith.arithmetic import ceil_div, larger, round_up, smaller, where
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Problem
 from gemmsmith.solution.parameters import Solution
@@ -14,10 +14,12 @@ from gemmsmith.solution.tiling import Tiling
 
 MAX_COUNT = 2**31 - 2**20
 COUNTER_BYTES = 4
+ROW_STEP = 8  # Of `tile_rows`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    rows: int  # That each work-group's tile takes of M.
     tiles_m: int
     tiles_n: int
     tiles: int  # Over all batches. Where groups are sized on the device, an upper bound.
@@ -53,6 +55,7 @@ class Schedule:
             **problem.sizes,
             **{key: value for name, number in divisors.items() for key, value in divisor_arguments(name, number)},
             "stored_k": problem.k,  # A call with alpha = 0 overrides "k", but not this.
+            "tile_rows": self.rows,
             "tiles_m": self.tiles_m,
             "tiles_n": self.tiles_n,
             "mapping": solution.mapping,
@@ -74,7 +77,9 @@ def divisor_arguments(name: str, divisor: int) -> list[tuple[str, int]]:
 def schedule(problem: Problem, g: Tiling, resident_groups: int, tiles: int | None = None) -> Schedule:
     """`tiles` overrides the count, for a list of problems."""
     solution, problem = g.solution, g.multiplied(problem)
-    tiles_m = ceil_div(problem.m, solution.tile_m * solution.cluster_m)
+    tiles_m, rows = ceil_div(problem.m, solution.rows * solution.cluster_m), solution.tile_m
+    if solution.tile_rows:  # The rows are dealt evenly among that many tiles.
+        rows = round_up(ceil_div(larger(problem.m, 1), larger(tiles_m, 1) * solution.cluster_m), ROW_STEP)
     tiles_n = ceil_div(problem.n, solution.tile_n * solution.cluster_n)
     if tiles is None and problem.type.batching == "ragged_m":
         tiles = smaller(tiles_m + problem.batch - 1, problem.m) * tiles_n if problem.batch else 0
@@ -97,6 +102,7 @@ def schedule(problem: Problem, g: Tiling, resident_groups: int, tiles: int | Non
         slots = tiles * solution.split_k if solution.split_k > 1 else 0
         counters = tiles * solution.meets_in_kernel
     return Schedule(
+        rows=rows,
         tiles_m=tiles_m,
         tiles_n=tiles_n,
         tiles=tiles,

@@ -124,6 +124,8 @@ class Output:
     def _epilogue(self, item: WorkItem) -> TileEpilogue:
         g, solution = self.g, self.g.solution
         whole = self._tile_epilogue(item.product, item.corner)
+        if solution.tile_rows:
+            return replace(whole, limit=whole.limit | {"m": item.limit("m")})
         if not g.has_finishing_kernel:
             return whole
         slot = slot_view(g, item.tile.number if solution.is_atomic else item.slot(item.part))

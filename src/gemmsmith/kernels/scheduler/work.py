@@ -14,6 +14,7 @@ from gemmsmith import ir
 from gemmsmith.ir import Operand, Value
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.kernels.scheduler.mapping import Bands, Divisor, by_chiplet
+from gemmsmith.solution import Solution
 from gemmsmith.solution.tiling import Tiling
 
 
@@ -41,17 +42,24 @@ class WorkItem:
     slot: Callable[[Value], Value]  # Where a part leaves its sums in the workspace.
     counter: Value  # Counts the parts that have.
     staggered_start: Callable[[Value], Value] | None = None  # From a count of chunks, if the launch chooses it.
+    rows: Operand | None = None  # That a tile takes, if the launch chooses them.
 
     @property
     def product(self) -> Product:
         return self.tile.product
 
     def limit(self, axis: str) -> Value:
-        return self.product.size(axis) - self.corner[axis]
+        left = self.product.size(axis) - self.corner[axis]
+        return ir.minimum(left, self.rows) if axis == "m" and self.rows is not None else left
 
     def chunk_number(self, chunk: Value) -> Value:
         """Return which chunk of all of K this work item's `chunk`-th is."""
         return self.first_chunk + chunk * self.chunk_step
+
+
+def tile_extent(solution: Solution, axis: str) -> Operand:
+    """Return how far one work-group's tile starts from the next one's."""
+    return ir.param("tile_rows") if axis == "m" and solution.tile_rows else solution.tile(axis)
 
 
 class Tiles:
@@ -63,8 +71,8 @@ class Tiles:
         if self.walks:
             self.group, self.start, self.length, self.first, self.end = (ir.variable(n) for n in (-1, 0, 0, 0, 0))
 
-    def extent(self, axis: str) -> int:
-        return self.solution.tile(axis) * int(self.solution.of("cluster", axis))
+    def extent(self, axis: str) -> Operand:
+        return tile_extent(self.solution, axis) * int(self.solution.of("cluster", axis))
 
     def _counts(self, product: Product) -> list[Value]:
         return [ir.ceil_div(product.size(axis), self.extent(axis)) for axis in "mn"]
@@ -140,7 +148,8 @@ class Work:
     def _corner(self, tile: Tile) -> dict[str, Operand]:
         rank = cluster_position(self.g)
         return {
-            axis: tile.index[axis] * self.tiles.extent(axis) + rank[axis] * self.solution.tile(axis) for axis in "mn"
+            axis: tile.index[axis] * self.tiles.extent(axis) + rank[axis] * tile_extent(self.solution, axis)
+            for axis in "mn"
         }
 
     def _sliced_work_item(self, round: Value) -> WorkItem:
@@ -173,6 +182,7 @@ class Work:
             parts=parts,
             slot=lambda which: number * parts + which,
             counter=number,
+            rows=tile_extent(solution, "m") if solution.tile_rows else None,
         )
 
     def _stream_k_work_item(self, round: Value) -> WorkItem:

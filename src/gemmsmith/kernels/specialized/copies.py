@@ -15,7 +15,7 @@ from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Operand, Value
 from gemmsmith.kernels.operands.multicast import receivers
 from gemmsmith.kernels.references import MAX_ELEMENT_BYTES
-from gemmsmith.kernels.scheduler.work import WorkItem, cluster_position
+from gemmsmith.kernels.scheduler.work import WorkItem, cluster_position, tile_extent
 from gemmsmith.kernels.specialized.group_ends import cut_at_group_end
 from gemmsmith.kernels.specialized.ring import StageRing
 from gemmsmith.problem.epilogue.columns import HALVES, part_name
@@ -107,7 +107,9 @@ class TileCopies:
             yield whole, self.first_line
             return
         short = ir.tensor_map(f"{self.side}.short_map")
-        with ir.when(self.rows >= self.first_line + self.boxes.fetched_lines):
+        varies = self.axis == "m" and self.g.solution.tile_rows
+        lines = tile_extent(self.g.solution, "m") if varies else self.boxes.fetched_lines
+        with ir.when(self.rows >= self.first_line + lines):
             yield whole, self.first_line
         with ir.otherwise():
             if self.is_ragged:

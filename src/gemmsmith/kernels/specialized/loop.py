@@ -32,9 +32,9 @@ Multiply = Callable[[StageRing, Cursor, WorkItem, Accumulator, Hooks], None]
 
 
 def specialized_gemm(g: SpecializedGeometry, multiply: Multiply = multiply_work_item) -> None:
-    stages = ir.shared("stages", g.stages * g.stage_bytes, align=SWIZZLE_PERIOD_BYTES)
+    stages = ir.shared("stages", g.ring_bytes, align=SWIZZLE_PERIOD_BYTES)
     output = SpecializedOutput(g, ir.thread_id() % g.tile_threads)
-    signals = ir.shared("stage signals", 2 * g.stages * Signal.BYTES)
+    signals = ir.shared("stage signals", 2 * g.stage_slots * Signal.BYTES)
     ring = StageRing(g, stages, signals, ir.shared("scales and metadata", g.stages * g.supplied_bytes))
     turns = ir.shared("turns", 2 * Signal.BYTES)
     with ir.when(ir.wave_id().eq(0)), ir.when(ir.elect()):
@@ -72,7 +72,7 @@ def _leader(g: SpecializedGeometry) -> Iterator[None]:
 
 
 def _produce(g: SpecializedGeometry, ring: StageRing) -> None:
-    solution, cursor = g.solution, Cursor(g.stages, phase=1)  # The first lap finds every stage empty.
+    solution, cursor = g.solution, Cursor(ring.stages, phase=1)  # The first lap finds every stage empty.
     gathered = g.gathered
     waits_early = solution.dependent_launch and bool(g.kernel_type.ragged_axis or gathered)  # Tiles are in memory.
     if waits_early:
@@ -106,7 +106,7 @@ def _consume(
 ) -> None:
     if g.solution.dependent_launch:
         ir.await_earlier_kernels()
-    cursor, ping_pong = Cursor(g.stages), g.solution.ping_pong
+    cursor, ping_pong = Cursor(ring.stages), g.solution.ping_pong
     team = ir.wave_id() // (g.tile_threads // g.target.lanes)
 
     def pass_turn() -> None:

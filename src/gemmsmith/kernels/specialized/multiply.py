@@ -20,6 +20,7 @@ from gemmsmith.kernels.specialized.supplier import read_indices, read_scale, sca
 from gemmsmith.kernels.specialized.weights import StagedWeights, restore_sums
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.operands.plan import AXIS_OF
+from gemmsmith.solution.schedule import ROW_STEP
 from gemmsmith.targets import MatrixInstruction
 
 WIDTH_STEP = 32  # Between the instructions that serve the end of a group.
@@ -65,7 +66,21 @@ def multiply_work_item(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Acc
                 hooks.pass_turn()
         return None
 
-    choose(list(_parts_of_tile(g)))
+    def bisect(widths: range) -> None:
+        """Under `tile_rows` there are many loops, and every branch on the way is a miss in the instruction cache."""
+        if len(widths) == 1:
+            return choose([(0, g.narrowed(widths[0]), list(range(len(acc.tiles))))])
+        half = len(widths) // 2
+        with ir.when(rows <= widths[half - 1]):
+            bisect(widths[:half])
+        with ir.otherwise():
+            bisect(widths[half:])
+        return None
+
+    if g.solution.tile_rows:
+        bisect(range(ROW_STEP, g.solution.tile_m + 1, ROW_STEP))
+    else:
+        choose(list(_parts_of_tile(g)))
 
 
 def _overwrites_sums(g: SpecializedGeometry) -> bool:

@@ -1,5 +1,6 @@
 """What the warp-specialised loop adds to `Output`: sums across a cluster, and bulk stores."""
 
+import math
 from functools import partial
 from itertools import product
 
@@ -17,6 +18,8 @@ from gemmsmith.kernels.specialized.staged_inputs import InputBuffer, StagedEpilo
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.boxes import LINE_BYTES, SWIZZLE_PERIOD_BYTES
 from gemmsmith.targets import Digit, Layout
+
+BAND_ROWS = 32
 
 
 class SpecializedOutput(Output):
@@ -78,6 +81,8 @@ class SpecializedOutput(Output):
                 limit: dict[str, Operand] = {
                     axis: ir.minimum(places_of(item.product, axis) - epilogue.corner[axis], tile[axis]) for axis in "mn"
                 }
+                if g.solution.tile_rows:
+                    limit["m"] = item.limit("m")
                 place = Place(epilogue.corner, {slow: self.thread, fast: 0}, limit)
                 access = epilogue.access_at(name, Layout(lines), place, 1)
                 for vector in range(len(access.vectors.starts)):
@@ -98,6 +103,10 @@ class SpecializedOutput(Output):
     def _store(self, epilogue: TileEpilogue, fragment: Fragment, item: WorkItem) -> None:
         if self.staging:
             self._store_in_bulk(self.staging, epilogue, fragment, item)
+        elif self.g.solution.tile_rows:  # The rows that the tile did not take are not worth masking.
+            for first, part in fragment.in_bands("m", math.gcd(self.g.solution.tile_m, BAND_ROWS)):
+                with ir.when(item.limit("m") > first):
+                    super()._store(epilogue, part, item)
         else:
             super()._store(epilogue, fragment, item)
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.ir import Operand, SharedBuffer, Signal, Value
-from gemmsmith.kernels.scheduler.work import cluster_position
+from gemmsmith.kernels.scheduler.work import cluster_position, tile_extent
 from gemmsmith.solution import SpecializedGeometry
+from gemmsmith.solution.specialized.boxes import LINE_BYTES
 
 
 class Cursor:
     """A place in a ring: the stage, and the parity of the laps before it."""
 
-    def __init__(self, stages: int, phase: int = 0) -> None:
+    def __init__(self, stages: Operand, phase: int = 0) -> None:
         self.stages, self.stage, self.phase = stages, ir.variable(0), ir.variable(phase)
 
     def advance(self) -> None:
@@ -40,14 +41,20 @@ class StageRing:
     def sharers(self) -> int:
         return self.g.solution.cluster_m * self.g.solution.cluster_n
 
+    @property
+    def stages(self) -> Operand:
+        return ir.param("stages") if self.g.solution.tile_rows else self.g.stages
+
     def full(self, stage: Operand) -> Signal:
         return Signal(self.signals, stage)
 
     def empty(self, stage: Operand) -> Signal:
-        return Signal(self.signals, stage + self.g.stages)
+        return Signal(self.signals, stage + self.g.stage_slots)
 
     def offset(self, stage: Value, side: str) -> Value:
-        return stage * self.g.stage_bytes + (0 if side == "a" else self.g.boxes("a").size)
+        g = self.g
+        of_a = tile_extent(g.solution, "m") * LINE_BYTES if g.solution.tile_rows else g.boxes("a").size
+        return stage * (of_a + g.boxes("b").size) + (0 if side == "a" else of_a)
 
     def supplied_offset(self, stage: Value, name: str) -> Value:
         return stage * self.g.supplied_bytes + self.g.supplied[name].offset
@@ -55,7 +62,7 @@ class StageRing:
     def initialise(self) -> None:
         """Set up every stage's signals. One thread does all: hardware fences each if the address varies by lane."""
         copying_waves = bool(self.g.supplied) + bool(self.g.gathered) * len(self.g.producer_waves)
-        for stage in range(self.g.stages):
+        for stage in range(self.g.stage_slots):
             self.full(stage).initialise(1 + copying_waves * self.g.target.lanes)
             self.empty(stage).initialise(self.sharers * self.g.tile_threads // self.g.target.lanes)
 
@@ -80,6 +87,6 @@ class StageRing:
     def drain(self, cursor: Cursor) -> None:
         """A work-group must outlive the last release that its peers send it."""
         if self.sharers > 1:
-            for _ in ir.counted(self.g.stages):
+            for _ in ir.counted(self.stages):
                 self.empty(cursor.stage).wait(cursor.phase)
                 cursor.advance()

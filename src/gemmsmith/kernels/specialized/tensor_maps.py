@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gemmsmith.arithmetic import ceil_div, larger, smaller, where
-from gemmsmith.kernels.references import MAX_ELEMENT_BYTES, Argument, Ref, TensorMap
+from gemmsmith.kernels.description import Call, Placed
+from gemmsmith.kernels.references import MAX_ELEMENT_BYTES, Argument, TensorMap
 from gemmsmith.kernels.specialized.copies import output_boxes, output_descriptor
 from gemmsmith.kernels.specialized.group_ends import with_movable_end
 from gemmsmith.problem import Problem, ProblemType, Strides
@@ -18,8 +19,13 @@ from gemmsmith.solution.specialized.stores import STORE_ROWS
 STREAMED_ROWS, STREAMED_DEPTH = 256, 2048
 
 
-def tensor_maps(
-    problem: Problem, g: SpecializedGeometry, placed: Mapping[str, tuple[Ref, Strides]]
+def ring_arguments(call: Call, g: SpecializedGeometry, placed: Mapping[str, Placed]) -> dict[str, Argument]:
+    maps = _tensor_maps(call.problem, g, placed, call.schedule.rows)
+    return maps | {"stages": g.stages_for(call.schedule.rows)} if g.solution.tile_rows else maps
+
+
+def _tensor_maps(
+    problem: Problem, g: SpecializedGeometry, placed: Mapping[str, Placed], rows: int
 ) -> dict[str, Argument]:
     def described(part: str, line_length: int, lines: int) -> TensorMap:
         """Where a tensor's columns are paired as halves, each is described as a tensor of its own."""
@@ -51,7 +57,7 @@ def tensor_maps(
             maps[output_descriptor(g, part, places)] = with_movable_end(own)
     for side in g.engine_sides:
         axis, boxes = AXIS_OF[side], g.boxes(side).part
-        whole = short = boxes.fetched_lines
+        whole = short = rows if axis == "m" and g.solution.tile_rows else boxes.fetched_lines
         promotion = _promotion_bytes(problem, g, side)
         if g.has_short_box(side) and axis == g.kernel_type.ragged_axis:
             short = boxes.group_lines

@@ -48,6 +48,8 @@ def mirrored_problem(problem: Problem) -> Problem:
 
 def mirrored_solution(solution: Solution) -> Solution:
     s = solution
+    if s.tile_rows and s.instruction:  # Only M can vary, so the mirror image is compiled for this one height.
+        s = replace(s, tile_m=s.tile_rows, tile_rows=0, instruction=(s.instruction[0], s.tile_rows, *s.instruction[2:]))
     changes = {
         "swap": s.instruction is not None and not s.swap,
         "blocks_m": max(1, s.instruction[3] // s.blocks_m) if s.instruction else 1,
@@ -57,7 +59,7 @@ def mirrored_solution(solution: Solution) -> Solution:
         "stagger_mapping": 1 - s.stagger_mapping if s.stagger and s.stagger_mapping < 2 else s.stagger_mapping,
         "requires": tuple((_other_subject(subject), *rest) for subject, *rest in s.requires),
     }
-    return Solution(**{**_exchanged(solution), **changes})
+    return Solution(**{**_exchanged(s), **changes})
 
 
 def _other_subject(subject: str) -> str:

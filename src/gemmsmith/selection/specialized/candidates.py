@@ -30,6 +30,7 @@ class Form(NamedTuple):
     occupancy: int = 1
     skinny: bool = False  # The columns cover the short side of the problem, whatever D's order.
     across_d: bool = False  # The columns run across D's rows, so that both sides of the tile may have any length.
+    varies: bool = False  # They are M, and a launch uses as many of them as suit it.
 
 
 ALONE, ALONG_ROWS, ALONG_COLUMNS, SQUARE = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1)
@@ -70,6 +71,14 @@ _USUAL = (
     *_skinny(64, {1: (8, 16, 32), 2: (8, 16), 4: (8, 16, 32), 8: (16,)}, lines=2, occupancy=2),
     *_skinny(64, {1: (32, 64), 8: (16, 32)}, occupancy=2),
     *_skinny(128, {1: (16, 32)}),
+)
+# Each of these stands for every narrower one, so a weight's few kernels can fit any M to the SMs.
+_VARYING = (
+    *_widths(64, {ALONE: (256,)}, varies=True),
+    *_widths(128, {ALONE: (256,), ALONG_COLUMNS: (256,)}, varies=True),
+    *_widths(128, {ALONE: (208,), ALONG_COLUMNS: (208,)}, varies=True, ping_pong=True),
+    *_widths(192, {ALONE: (192,), ALONG_COLUMNS: (192,)}, varies=True),
+    *_widths(256, {ALONE: (160,), ALONG_COLUMNS: (160,)}, varies=True),
 )
 # A head, or a block of scales, needs a tile of 128 columns. These hide a long epilogue behind as many sums as fit.
 _FOR_FUNCTIONS = (
@@ -121,6 +130,8 @@ def specialized_candidates(
     instruction = (available or target.instructions)[0]
     is_open = broad or fixes_shape(fixed)
     forms = (*(_EVERY if is_open else _USUAL), *(_FOR_FUNCTIONS if problem_type.epilogue.function else ()))
+    if fixed.get("tile_rows", not (fixes_shape(fixed) or problem_type.batch_invariant)):
+        forms += _VARYING
     packings = _packings(problem_type, instruction.a_type.bits, is_open=is_open)
     is_gathering = not all(is_packed for packing in packings for is_packed in packing.values())
     for form in dict.fromkeys((*forms, *(_FOR_GATHERING if is_gathering else ()))):
@@ -161,6 +172,8 @@ def _for_pairs(problem_type: ProblemType, form: Form, swap: bool) -> Form:
 def _swaps(problem_type: ProblemType, form: Form) -> tuple[bool, ...]:
     if problem_type.sparse:
         return (problem_type.sparse == "b",)
+    if form.varies:
+        return (True,)
     return (True, False) if form.skinny else ((problem_type.d.fastest == "m") != form.across_d,)
 
 
@@ -205,6 +218,9 @@ def _variations(
         can_warm = fixed.get("dependent_launch", True) and set(fixed.get("evict_first", "ab")) & set("ab")
         if form.occupancy == 1 and can_warm and not problem_type.ragged_axis:
             shape["warm_chunks"] = 3
+    if form.varies:
+        yield shape | {"instruction": (64, columns, depth, 1), "store": "remap", "tile_rows": columns}
+        return
     stores = ("direct",) if form.skinny else ("bulk", "remap", "direct")
     for width, store in product((columns, columns // 2) if columns % 16 == 0 else (columns,), stores):
         fields = {**shape, "instruction": (64, width, depth, 1), "store": store}

@@ -12,8 +12,10 @@ import numpy as np
 from gemmsmith.problem import Epilogue, Problem
 from gemmsmith.problem.epilogue.expression import walk
 from gemmsmith.problem.tensor import MAX_ALIGN
+from gemmsmith.selection.tile_order import NEIGHBOURS, patch_height, shared_requests, shares_requests
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.varying_rows import MOST_STAGES
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
 
@@ -22,6 +24,7 @@ _SLOW_STEPS = {"sigmoid": 5, "exp": 3, "erf": 14, "tanh": 14, "div": 3, "log": 3
 _SLOW_STEPS |= {"log1p": 16, "sin": 24, "cos": 24}
 _QUANTIZING_STEPS = 6
 _SECTOR_BYTES = 32
+_INSTRUCTION_ROWS = 64
 _SHARED_SECTOR_PRICE = 3  # Tiles of 88 places, whose rows end inside a sector, took 1.5 times as long as tiles of 96.
 _WIDE = 2**20  # Columns enough that an input which repeats counts for nothing.
 
@@ -44,6 +47,9 @@ class Traits(NamedTuple):
     warm_chunks: Any
     evicts_a: Any
     evicts_b: Any
+    shares_requests: Any
+    varies: Any  # It has `tile_rows`.
+    ring: Any  # KiB for all stages.
     # One stage.
     multiply: Any
     operand_reads: Any
@@ -68,6 +74,22 @@ class Traits(NamedTuple):
 
 
 def traits(g: SpecializedGeometry) -> Traits:
+    whole = _of_whole_tile(g)
+    return with_rows(whole, g.solution.tile_rows) if g.solution.tile_rows else whole
+
+
+def with_rows(t: Traits, rows: Any) -> Traits:
+    """Return the traits of kernels with `tile_rows`, when each tile takes that many."""
+    share = rows / t.tile_m
+    return t._replace(
+        **{name: getattr(t, name) * share for name in ("multiply", "bytes_a", "stored", "unstaged")},
+        tile_m=rows,
+        operand_reads=t.operand_reads * (_INSTRUCTION_ROWS + rows) / (_INSTRUCTION_ROWS + t.tile_m),
+        stages=np.minimum(t.ring // (t.bytes_a * share + t.bytes_b), MOST_STAGES),
+    )
+
+
+def _of_whole_tile(g: SpecializedGeometry) -> Traits:
     solution, instruction, kernel_type = g.solution, g.instruction, g.kernel_type
     area = solution.tile_m * solution.tile_n
     count = area * solution.tile_k / (instruction.m * instruction.n * instruction.k)
@@ -82,6 +104,9 @@ def traits(g: SpecializedGeometry) -> Traits:
         is_swapped=solution.swap != (kernel_type.d.fastest == "m"),
         warm_chunks=solution.warm_chunks,
         **{f"evicts_{name}": name in solution.evict_first for name in "ab"},
+        shares_requests=shares_requests(solution),
+        varies=solution.tile_rows > 0,
+        ring=g.ring_bytes / KIB,
         multiply=count * instruction.cycles / 1000,
         operand_reads=count * rows_read / 4 / 1000,
         promotion=g.promotes * area / 128 * (solution.tile_k // g.run_depth) / 1000,
@@ -139,6 +164,7 @@ class Sizes(NamedTuple):
     straddles_b: Any
     split_k: Any
     whole_rounds_split: Any  # By Stream-K, besides the last, ragged one.
+    mapping: Any  # 0 stands for the one that shares the most requests, since selection chooses it last.
     units: Any  # SMs that can hold these clusters.
     dram_microseconds: Any
     card_units: Any
@@ -159,6 +185,7 @@ class Demands(NamedTuple):
     landed: Any
     own_requests: Any
     requests: Any
+    reaching_l2: Any  # Of the average one's requests, once neighbours have shared theirs.
     stored: Any  # KiB for each tile.
     rereads_long: Any  # How often the larger operand is fetched from L2,
     rereads_short: Any  # and the smaller.
@@ -186,6 +213,8 @@ def demands(t: Traits, s: Sizes) -> Demands:
     places = s.units * t.occupancy
     split = t.is_stream_k * np.minimum(work_items, s.whole_rounds_split * places + (work_items - 1) % places + 1)
     b_is_long = s.n * np.where(s.is_ragged, s.batch, 1) >= s.m
+    of_a, of_b = asked[0] * average[0], asked[1] * average[1]
+    height = np.where(s.mapping, patch_height(s.mapping, across_m, across_n), (NEIGHBOURS * of_b / of_a) ** 0.5)
     return Demands(
         chunks=np.ceil(np.ceil(s.k / t.tile_k) / (s.split_k * t.cluster_k)),
         work_items=work_items,
@@ -197,7 +226,8 @@ def demands(t: Traits, s: Sizes) -> Demands:
         filled=average[0] * average[1],
         landed=t.bytes_a * fullest[0] + t.bytes_b * fullest[1],
         own_requests=asked[0] * fullest[0] + asked[1] * fullest[1],
-        requests=asked[0] * average[0] + asked[1] * average[1],
+        requests=of_a + of_b,
+        reaching_l2=np.where(t.shares_requests, shared_requests(of_a, of_b, height, across_m, across_n), of_a + of_b),
         stored=np.where(t.has_finishing, area * 4 / KIB, t.stored) / t.cluster_k,
         rereads_long=np.where(b_is_long, across_m, across_n),
         rereads_short=np.where(b_is_long, across_n, across_m),
@@ -213,7 +243,7 @@ def demands(t: Traits, s: Sizes) -> Demands:
 
 def sizes(problem: Problem, g: SpecializedGeometry, units: int, dram_microseconds: float, chip: Chip) -> Sizes:
     straddles = [_straddles_lines(problem, g, side) for side in "ab"]
-    division = g.solution.split_k, g.solution.stream_k_rounds
+    division = g.solution.split_k, g.solution.stream_k_rounds, 0
     depth = problem.k
     if problem.type.ragged_axis == "k":  # An average group's, whose last chunk is half empty.
         depth = problem.k // max(problem.batch, 1) + g.solution.tile_k // 2

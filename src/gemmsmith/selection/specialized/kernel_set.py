@@ -19,7 +19,8 @@ from gemmsmith.selection.divisions import Division, deepest_split, is_worth_stre
 from gemmsmith.selection.memory_cost import dram_microseconds
 from gemmsmith.selection.specialized import cost
 from gemmsmith.selection.specialized.cost import specialized_tables
-from gemmsmith.selection.specialized.demands import Sizes, Traits
+from gemmsmith.selection.specialized.demands import Sizes, Traits, with_rows
+from gemmsmith.selection.specialized.heights import SKINNY_ROWS, heights
 from gemmsmith.solution import Solution, SpecializedGeometry
 from gemmsmith.targets import Chip
 
@@ -93,17 +94,20 @@ def _prices(
     s = s._replace(m=rows, dram_microseconds=none + (some - none) * rows / FIRST_RANGE)
     tiles = np.ceil(rows / (t.tile_m * t.cluster_m)) * np.ceil(s.n / (t.tile_n * t.cluster_n)) * s.batch
     counts = tiles, np.ceil(s.k / t.tile_k), s.units * t.occupancy // (t.cluster_m * t.cluster_n * t.cluster_k)
-    tables: dict[Division, Array] = {"": cost.microseconds(t, s, chip)}
+    varies = t.varies > 0
+    tables: dict[Division, Array] = {"": np.where(varies, np.inf, cost.microseconds(t, s, chip))}
+    for each in heights(rows, t.tile_m, t.cluster_m, np.ceil(s.n / t.tile_n) * s.batch, counts[2]):
+        tables[""] = np.minimum(tables[""], _where(varies & (rows > SKINNY_ROWS), with_rows(t, each), s, chip))
     if workspace_bytes:
-        has_room = 2 * s.units * t.occupancy * t.tile_m * t.tile_n * 4 <= workspace_bytes
+        has_room = (2 * s.units * t.occupancy * t.tile_m * t.tile_n * 4 <= workspace_bytes) & ~varies
         slices, is_bulk = deepest_split(*counts), 1 - t.remaps - t.stores_directly
         hints = {name: np.maximum(getattr(t, name), is_bulk) for name in ("remaps", "evicts_a", "evicts_b")}
-        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), **hints)
+        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), shares_requests=np.zeros(1), **hints)
         tables["split_k"] = _where(
             has_room & (slices > 1) & (t.hides_stores == 0), split, s._replace(split_k=slices), chip
         )
         suits = has_room & is_worth_streaming(*counts, STREAM_K_GAIN) & (t.cluster_k == 1) & (s.is_ragged == 0)
-        streamed = t._replace(meets=np.ones(1), is_stream_k=np.ones(1))
+        streamed = t._replace(meets=np.ones(1), is_stream_k=np.ones(1), shares_requests=np.zeros(1))
         tables["stream_k"] = _where(suits, streamed, s._replace(whole_rounds_split=np.zeros(1)), chip)
     return tables
 

@@ -8,6 +8,7 @@ from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.solution.specialized.boxes import LINE_BYTES, MAX_BOX_LINES
 from gemmsmith.solution.specialized.geometry import SpecializedGeometry
+from gemmsmith.solution.specialized.varying_rows import varying_rows_refusals
 from gemmsmith.targets import MAX_ACCESS_BYTES
 from gemmsmith.targets.nvidia import MOST_PRODUCER_REGISTERS
 
@@ -75,6 +76,8 @@ def specialized_refusals(g: SpecializedGeometry) -> Refusals:
             f"memory of {target.name} at occupancy={solution.occupancy}; use {remedy}",
             ["occupancy"],
         )
+    if solution.tile_rows:
+        yield from varying_rows_refusals(g)
     if solution.store == "bulk":
         yield from _bulk_store_refusals(g)
     if solution.store_in_loop:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from gemmsmith.arithmetic import ceil_div
+from gemmsmith.arithmetic import ceil_div, smaller
 from gemmsmith.problem import ProblemType
 from gemmsmith.solution.instructions import matrix_instructions
 from gemmsmith.solution.operands.decoding import mx_as_bf16
 from gemmsmith.solution.operands.matrices import is_matrix
 from gemmsmith.solution.operands.plan import AXIS_OF, OperandPlan
 from gemmsmith.solution.parameters import LoopName
+from gemmsmith.solution.specialized import varying_rows
 from gemmsmith.solution.specialized.boxes import LINE_BYTES, Boxes
 from gemmsmith.solution.specialized.stores import MAX_STAGES, StoreGeometry
 from gemmsmith.solution.specialized.supplied import SuppliedTile, supplied_tiles
@@ -87,6 +88,9 @@ class SpecializedGeometry(StoreGeometry):
     def pair_step(self) -> int:
         """Threads that decode gathered weights take one of each half as their two rows, which lie 8 apart."""
         return 8 if self.gathers_pairs and "b" in self.decodes else super().pair_step
+
+    def has_edge(self, axis: str) -> bool:
+        return super().has_edge(axis) or (axis == "m" and self.solution.tile_rows > 0)
 
     def fills_past_edge(self, side: str) -> bool:
         """Whether an edge tile comes whole, with zeros past the edge. Threads that read it need them, as do halves."""
@@ -229,10 +233,12 @@ class SpecializedGeometry(StoreGeometry):
         share = self.result.registers * self.partial_type.bytes * self.tile_threads
         return self.solution.cluster_k * share if self.teams > 1 else 0
 
-    def _stages_beside(self, epilogue_bytes: int) -> int:
+    def _room_beside(self, epilogue_bytes: int) -> int:
         share = self.target.shared_bytes_per_unit // self.solution.occupancy - SIGNAL_BYTES
-        room = min(self.target.shared_bytes, share) - epilogue_bytes - self.exchange_bytes - SIGNAL_BYTES
-        return room // (self.stage_bytes + self.supplied_bytes)
+        return min(self.target.shared_bytes, share) - epilogue_bytes - self.exchange_bytes - SIGNAL_BYTES
+
+    def _stages_beside(self, epilogue_bytes: int) -> int:
+        return self._room_beside(epilogue_bytes) // (self.stage_bytes + self.supplied_bytes)
 
     @cached_property
     def most_stages(self) -> int:
@@ -241,3 +247,16 @@ class SpecializedGeometry(StoreGeometry):
     @property
     def stages(self) -> int:
         return self.solution.stages or min(self.most_stages, MAX_STAGES)
+
+    @property
+    def stage_slots(self) -> int:
+        """The most stages that any launch has."""
+        return varying_rows.MOST_STAGES if self.solution.tile_rows and not self.solution.stages else self.stages
+
+    @property
+    def ring_bytes(self) -> int:
+        return min(self.stage_slots * self.stage_bytes, self._room_beside(self.staging_bytes))
+
+    def stages_for(self, rows: int) -> int:
+        """Return the stages that fit when each tile takes that many rows, under `tile_rows`."""
+        return smaller(self.ring_bytes // (rows * LINE_BYTES + self.boxes("b").size), self.stage_slots)
