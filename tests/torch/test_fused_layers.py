@@ -1,5 +1,7 @@
 """`gated_mlp` and `linear_cross_entropy`, against PyTorch's own functions in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
@@ -10,7 +12,7 @@ from gemmsmith.torch import cross_entropy
 from gemmsmith.torch.passes import ACTIVATIONS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+ROUNDING = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
 def drawn(device, dtype, *shapes):
@@ -82,6 +84,7 @@ def stock_loss(x, weight, bias, target, soft_cap=None, **options):
         (torch.bfloat16, 1, {}),
         (torch.bfloat16, 200, {"reduction": "none"}),  # Losses of hundreds, whose exponentials would overflow.
         (torch.float32, 1, {"label_smoothing": 0.1, "reduction": "sum"}),
+        (torch.float64, 4, {"soft_cap": 2.0}),
         (torch.float16, 4, {"label_smoothing": 0.2, "soft_cap": 3.0}),
     ],
     ids=str,
@@ -97,7 +100,27 @@ def test_linear_cross_entropy_in_three_chunks(device, dtype, scale, options, mon
 
     inputs = [(x.detach() * scale).requires_grad_(), weight, bias]
     loss, *_ = assert_alike(ours, lambda *given: stock_loss(*given, target, **options), inputs, ROUNDING[dtype])
-    assert loss.dtype is torch.float32
+    assert loss.dtype is torch.promote_types(dtype, torch.float32)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_repeated_loss_follows_its_new_values(device):
+    """There are more tokens than a work-group has threads, and the last call has losses that overflow at first."""
+    x, weight, bias = drawn(device, torch.bfloat16, (1, 320, 8), (24, 8), (24,))
+    for seed, scale in enumerate((1, 2, 200)):
+        target = torch.randint(24, (1, 320), generator=torch.Generator().manual_seed(seed)).to(device)
+        ours = partial(gemmsmith.torch.linear_cross_entropy, target=target, ignore_index=seed)
+        stock = partial(stock_loss, target=target, ignore_index=seed)
+        inputs = [(x.detach() * scale).requires_grad_(), weight, bias]
+        assert_alike(lambda x, weight, bias, ours=ours: ours(x, weight, bias=bias), stock, inputs, ROUNDING[x.dtype])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mean_over_no_token_is_nan_and_has_no_gradient(device):
+    x, weight = drawn(device, torch.float64, (3, 8), (5, 8))
+    loss = gemmsmith.torch.linear_cross_entropy(x, weight, torch.full((3,), -100, device=device))
+    assert loss.isnan()
+    assert not any(each.any() for each in torch.autograd.grad(loss, (x, weight)))
 
 
 def test_what_the_loss_keeps_does_not_grow_with_the_logits():

@@ -1,7 +1,7 @@
 """The sizes at which solutions are chosen.
 
 A program's count of tokens changes from call to call. It is M, K in a weight gradient, or the length of a batch.
-Rounding it up leaves a few ranges, each of which is ranked once: 117 up to M = 8192. Those of M end where tiles do, so
+Rounding it up leaves a few ranges, each of which is ranked once: 149 up to M = 8192. Those of M end where tiles do, so
 the sizes in a range mostly have the same number of tiles.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.problem.problem import MAX_SIZE
 
-_ROW_STEPS = ((32, 8), (256, 16), (512, 32), (4096, 64))  # Up to each M, the multiple that it is rounded to.
+_ROW_STEPS = ((32, 8), (512, 16), (2048, 32), (4096, 64))  # Up to each M, the multiple that it is rounded to.
 
 
 def standard_rows(m: int) -> int:

@@ -23,7 +23,7 @@ from gemmsmith.torch.differentiable import Layer, Tensors
 from gemmsmith.torch.layers import check_layer
 from gemmsmith.torch.modes import check_tensors, recorded_by_fx
 from gemmsmith.torch.products import unfused_linear
-from gemmsmith.torch.softmax_passes import Head, padded_classes, wide_type
+from gemmsmith.torch.softmax_passes import Chunk, Head, Settings, mean_and_share, padded_classes, wide_type
 
 REDUCTIONS = ("mean", "sum", "none")
 CHUNK_BYTES = 2**30  # Of a chunk's matrix, at the most. Up to half of this, all tokens are one chunk.
@@ -97,17 +97,16 @@ def _settings(
     return ignore_index, reduction, float(label_smoothing), cap, *needs
 
 
-def _tokens(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the rows, a class in range for each, which tokens count, and which of those have no valid class."""
-    rows, target = x.reshape(target.numel(), x.shape[-1]), target.flatten().long()
-    classes, counts = target.clamp(0, len(weight) - 1), target != ignore_index
-    is_bad = counts & (classes != target)
-    if not target.is_cuda and is_bad.any():
+def _rows_and_targets(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return x.reshape(target.numel(), x.shape[-1]), target.flatten().long().contiguous()
+
+
+def _check_range(targets: Tensor, classes: int, ignore_index: int) -> None:
+    if len(bad := targets[((targets < 0) | (targets >= classes)) & (targets != ignore_index)]):
         raise InvalidInput(
-            f"target holds {int(target[is_bad][0])}, but the classes run from 0 to {len(weight) - 1}; "
+            f"target holds {int(bad[0])}, but the classes run from 0 to {classes - 1}; "
             f"tokens to leave out must hold ignore_index, {ignore_index}"
         )
-    return rows, classes, counts, is_bad
 
 
 def _most_rows(weight: Tensor) -> int:
@@ -139,64 +138,69 @@ def _matrix(x: Tensor, weight: Tensor, cut: slice) -> Tensor:
     return x.new_empty((cut.stop - cut.start, padded_classes(weight)))
 
 
-def _kept_sums(
-    x: Tensor, weight: Tensor, tokens: int, first: int, reduction: str, needs: Sequence[bool]
-) -> list[Tensor]:
-    """Return each token's sum and share of the loss, and the later chunks' gradients."""
-    wide, later = wide_type(x), tokens - first
+def _early_gradients(x: Tensor, weight: Tensor, later: int, reduction: str, needs: Sequence[bool]) -> list[Tensor]:
+    """Return room for the gradients of the `later` tokens' summed loss. One that is not made early is empty."""
+    wide = wide_type(x)
     # Rounding after each of three chunks makes the error of rounding once 1.4 times as large. More would add to it.
     partial = wide if later > 2 * _most_rows(weight) or x.dtype is torch.float16 else x.dtype
     shapes = (later, x.shape[-1]), weight.shape, weight.shape[:1]
-    early = (
+    return [
         x.new_empty(shape if is_needed and later > 0 and reduction != "none" else 0, dtype=dtype)
         for shape, dtype, is_needed in zip(shapes, (wide, partial, wide), needs, strict=True)
-    )
-    return [x.new_empty(tokens, dtype=wide), x.new_empty(tokens, dtype=wide), *early]
+    ]
 
 
 def _shapes(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *settings: Any) -> list[Tensor]:
-    """Return the loss, and in training the first chunk's matrix and `_kept_sums`. Any logits come last."""
+    """Return the loss, and in training the first chunk's matrix, the factors, a token's share and the early gradients.
+
+    Any logits come last.
+    """
     _, reduction, _, _, *needs, gives_logits, trains = settings
-    loss = x.new_empty(target.shape if reduction == "none" else (), dtype=wide_type(x))
+    tokens, wide = target.numel(), wide_type(x)
+    loss = x.new_empty(target.shape if reduction == "none" else (), dtype=wide)
     logits = [x.new_empty((*x.shape[:-1], weight.shape[0]))] if gives_logits else []
     if not trains:
         return [loss, *logits]
-    first = target.numel() if gives_logits else _first_rows(target.numel(), weight, reduction)
-    kept = _kept_sums(x, weight, target.numel(), first, reduction, needs)
-    return [loss, _matrix(x, weight, slice(0, first)), *kept, *logits]
+    first = tokens if gives_logits else _first_rows(tokens, weight, reduction)
+    factors, share = (x.new_empty(shape, dtype=wide) for shape in (tokens, ()))
+    early = _early_gradients(x, weight, tokens - first, reduction, needs)
+    return [loss, _matrix(x, weight, slice(0, first)), factors, share, *early, *logits]
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *settings: Any) -> list[Tensor]:
     ignore_index, reduction, smoothing, cap, *needs, gives_logits, trains = settings
-    rows, classes, counts, is_bad = _tokens(x, weight, target, ignore_index)
-    head = Head(weight, bias, smoothing, cap)
-    losses = x.new_empty(len(rows), dtype=wide_type(x))
-    first = slice(0, len(rows) if gives_logits else _first_rows(len(rows), weight, reduction))
-    kept = _kept_sums(x, weight, len(rows), first.stop, reduction, [trains and each for each in needs])
-    (sums, shares, *early), count = kept, counts.sum()
-    if trains:
-        torch.div(
-            counts, count.clamp(min=1).to(shares.dtype) if reduction == "mean" else shares.new_ones(()), out=shares
-        )
-    later = _later_chunks(first.stop, len(rows), weight)
-    is_early = any(each.numel() for each in early)
-    # With no matrix to write, the chunks only bound the partial sums' workspace.
-    matrix = _matrix(x, weight, later[0]) if is_early else None
-    for number, cut in enumerate(later):
-        losses[cut], sums[cut] = head.losses(rows[cut], classes[cut], matrix)
-        if matrix is not None:
-            of_rows = early[0][cut.start - first.stop : cut.stop - first.stop]
-            into = [each if each.numel() else None for each in (of_rows, *early[1:])]
-            head.add_gradients(rows[cut], matrix, shares[cut] / sums[cut], into, into if number else [None] * 3)
-    del matrix
+    (rows, targets), tokens = _rows_and_targets(x, target), target.numel()
+    if not targets.is_cuda:
+        _check_range(targets, weight.shape[0], ignore_index)
+    head = Head(weight, bias, Settings(ignore_index, smoothing, cap))
+    losses, factors = (x.new_empty(tokens, dtype=wide_type(x)) for _ in range(2))
+    first = slice(0, tokens if gives_logits else _first_rows(tokens, weight, reduction))
+    early = _early_gradients(x, weight, tokens - first.stop, reduction, needs) if trains else []
+    whole = Chunk(rows, targets, losses, factors, None)
+    if first.stop < tokens:
+        _fill_later_chunks(head, whole, first.stop, early)
     matrix = _matrix(x, weight, first) if trains else None
-    logits = [x.new_empty((*x.shape[:-1], len(weight)))] if gives_logits else []
-    if len(rows):
-        by_rows = (each.view(len(rows), -1) for each in logits)
-        losses[first], sums[first] = head.losses(rows[first], classes[first], matrix, *by_rows)
-    losses = torch.where(counts, losses.masked_fill_(is_bad, math.nan), 0)
-    loss = losses.view(target.shape) if reduction == "none" else losses.sum()
-    return [loss / count if reduction == "mean" else loss, *([] if matrix is None else [matrix, *kept]), *logits]
+    logits = [x.new_empty((*x.shape[:-1], weight.shape[0]))] if gives_logits else []
+    if tokens:
+        head.fill(whole.part(first, matrix)._replace(logits=logits[0].view(tokens, -1) if logits else None))
+    if reduction == "mean":
+        loss, share = mean_and_share(losses, targets, ignore_index)
+    else:
+        loss, share = losses.view(target.shape) if reduction == "none" else losses.sum(), losses.new_ones(())
+    return [loss, *([] if matrix is None else [matrix, factors, share, *early]), *logits]
+
+
+def _fill_later_chunks(head: Head, whole: Chunk, first: int, early: Sequence[Tensor]) -> None:
+    """With no gradient to make early, the chunks only bound the partial sums' workspace."""
+    later = _later_chunks(first, len(whole.x), head.weight)
+    shared = _matrix(whole.x, head.weight, later[0]) if any(each.numel() for each in early) else None
+    for number, cut in enumerate(later):
+        matrix = None if shared is None else shared[: cut.stop - cut.start]
+        head.fill(chunk := whole.part(cut, matrix))
+        if matrix is not None:
+            of_rows = early[0][cut.start - first : cut.stop - first]
+            into = [each if each.numel() else None for each in (of_rows, *early[1:])]
+            head.add_gradients(chunk.x, matrix, chunk.factors, into, into if number else [None] * 3)
 
 
 def _saved(tensors: Tensors, kept: Tensors, *settings: Any) -> tuple[Tensors, Tensors]:
@@ -205,36 +209,35 @@ def _saved(tensors: Tensors, kept: Tensors, *settings: Any) -> tuple[Tensors, Te
 
 
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, *settings: Any) -> list[Tensor | None]:
-    (x, weight, bias, target), (matrix, sums, shares, *early) = tensors, kept
+    (x, weight, bias, target), (matrix, factors, share, *early) = tensors, kept
     ignore_index, _, smoothing, cap, *_, wanted = settings
-    head = Head(weight, bias, smoothing, cap)
-    step = len(matrix)
-    gradient = gradient.to(shares.dtype)
+    head = Head(weight, bias, Settings(ignore_index, smoothing, cap))
+    step, tokens = matrix.shape[0], target.numel()
     found = [
         dtype and each.new_empty(each.shape, dtype=dtype) for each, dtype in zip(tensors[:3], wanted, strict=False)
     ]
-    rows, factors = x.reshape(len(shares), x.shape[-1]), shares * gradient.flatten()
-    if not len(rows):
+    if not tokens:
         return [*(each if each is None else each.zero_() for each in found), None]
+    rows, of_loss = x.reshape(tokens, x.shape[-1]), gradient.to(share.dtype) * share
+    of_tokens = of_loss.flatten().expand(tokens)
     of_rows, times = None if found[0] is None else found[0].view(rows.shape), None
-    is_early = all(own.numel() for own, each in zip(early, found, strict=True) if each is not None)
-    if len(rows) == step:
+    if tokens == step:
         early = [None] * 3
-    elif is_early:
-        times = gradient
+    elif all(own.numel() for own, each in zip(early, found, strict=True) if each is not None):
+        times = of_loss
         if of_rows is not None:
-            torch.mul(early[0], gradient, out=of_rows[step:])
+            torch.mul(early[0], of_loss, out=of_rows[step:])
     else:
-        later = _later_chunks(step, len(rows), weight)
-        classes = _tokens(x, weight, target, ignore_index)[1]
+        later, targets = _later_chunks(step, tokens, weight), _rows_and_targets(x, target)[1]
         again = _matrix(x, weight, later[0])
-        early = [None, *(each if each is None else torch.empty_like(each, dtype=shares.dtype) for each in found[1:])]
+        early = [None, *(each if each is None else torch.empty_like(each, dtype=share.dtype) for each in found[1:])]
         for number, cut in enumerate(later):
-            chunk = head.losses(rows[cut], classes[cut], again)
+            losses, own = (torch.empty_like(factors[cut]) for _ in range(2))
+            head.fill(Chunk(rows[cut], targets[cut], losses, own, own_matrix := again[: len(own)]))
             into = [None if of_rows is None else of_rows[cut], *early[1:]]
-            head.add_gradients(rows[cut], again, factors[cut] / chunk.sums, into, into if number else [None] * 3)
+            head.add_gradients(rows[cut], own_matrix, own * of_tokens[cut], into, into if number else [None] * 3)
     into = [None if of_rows is None else of_rows[:step], *found[1:]]
-    head.add_gradients(rows[:step], matrix, factors[:step] / sums[:step], into, early, times)
+    head.add_gradients(rows[:step], matrix, factors[:step] * of_tokens[:step], into, early, times)
     return [*found, None]
 
 

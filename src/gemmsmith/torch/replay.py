@@ -110,8 +110,8 @@ class _Recorder(Launcher):
         given = {**operands, "precision": self.precision, **options}
         routine, arguments, addresses = ROUTINES.find(given, tuple(operands))
         result = routine.launch(arguments, addresses)  # It adds the results' addresses.
-        results = result if isinstance(result, tuple) else (result,)
-        self.made += [each for each in results if not any(each is known for known in self.made)]
+        if options.get("out") is None:
+            self.made += result if isinstance(result, tuple) else (result,)
         self.launches.append(_Launch(routine, routine.scalars(arguments), dict(addresses)))
         self.operands += given, arguments  # The latter hold what the call made on its way, such as decoded weights.
         return result

@@ -9,7 +9,7 @@ matrix, with 1 / S on the other operand or in the epilogue. So there are three p
 
 The offset is z[t], which a small product gives beforehand. bf16 has the range for that unless a token's loss is above
 `MOST_LOSS`. Then two more products, which otherwise find no rows to work on, redo the chunk with the log-sum-exp as
-its offset. f16 lacks the range, and always takes that way.
+its offset. f16 lacks the range, and always takes that way. `kernels/loss.py` does the work for each token.
 """
 
 import math
@@ -22,9 +22,13 @@ from torch import Tensor
 
 import gemmsmith
 from gemmsmith.arithmetic import round_up
+from gemmsmith.kernels.loss import LossForm
+from gemmsmith.problem import dtype_named
+from gemmsmith.runtime import loss
 from gemmsmith.torch.modes import precision
+from gemmsmith.torch.replay import Launcher, replayed
+from gemmsmith.torch.tables import launch, type_of
 
-MOST_LOSS = 60  # 1 / S times an activation and a token's share of the mean must stay a normal number.
 F16_HEADROOM = 14 * math.log(2)  # It lifts small probabilities clear of f16's underflow.
 _ROW_MULTIPLE = 64  # Elements, so that rows of E are whole cache lines.
 _DIAGONAL_BLOCK = 64
@@ -43,7 +47,7 @@ def _log_sums(acc: Any, *, cap: Any, headroom: Any) -> Any:
 
 
 def _exponentials(
-    acc: Any, *, offset: Any, cap: Any, floor: Any, stores: bool, sums_logits: bool, gives_logits: bool = False
+    acc: Any, *, offset: Any, cap: Any, floor: Any, stores: bool, sums_logits: bool, gives_logits: bool
 ) -> Any:
     logits, slope = _logits(acc, cap)
     exponentials = np.exp(logits - offset[:, None])
@@ -65,76 +69,129 @@ def wide_type(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
+class Settings(NamedTuple):
+    ignore_index: int
+    smoothing: float
+    cap: float | None
+
+
 class Chunk(NamedTuple):
+    """Some tokens, and the arrays that their pass fills. All are dense but x."""
+
+    x: Tensor
+    targets: Tensor
     losses: Tensor
-    sums: Tensor  # S. Each token's row of the matrix, over this, is the gradient of its loss.
+    factors: Tensor  # Each token's row of the matrix, times this, is the gradient of its loss.
+    matrix: Tensor | None  # Of the padded width, for the gradients.
+    logits: Tensor | None = None  # Capped.
+
+    def part(self, cut: slice, matrix: Tensor | None) -> "Chunk":
+        return Chunk(self.x[cut], self.targets[cut], self.losses[cut], self.factors[cut], matrix)
+
+
+def _takes_two_products(chunk: Chunk, settings: Settings) -> bool:
+    """A cap's slope multiplies the smoothing term too, which must then be subtracted before the store."""
+    return chunk.matrix is not None and (chunk.x.dtype is torch.float16 or bool(settings.smoothing and settings.cap))
+
+
+def _subtracts_afterwards(chunk: Chunk, settings: Settings) -> bool:
+    return chunk.matrix is not None and settings.smoothing > 0 and not _takes_two_products(chunk, settings)
+
+
+def _losses(on: Launcher, x: Tensor, *given: Any) -> list[Tensor]:
+    *arrays, weight, bias, classes, own_weights, own_biases, settings = given
+    chunk, tokens = Chunk(x, *arrays), len(x)
+    _, smoothing, cap = settings
+    picked, offsets, sums = (on.empty(chunk.losses, (tokens,)) for _ in range(3))
+    form = LossForm(dtype_named(sums.dtype), type_of(chunk.matrix), bias is not None, cap is not None, smoothing > 0)
+
+    # The targets' logits are the diagonals of small products, and so are summed as the other logits are.
+    block = math.gcd(tokens, _DIAGONAL_BLOCK)
+    own, weights = (each.unflatten(0, (-1, block)) for each in (x, own_weights))
+    read = {"squares": on.matmul(own, weights.mT, out_dtype=sums.dtype), "biases": own_biases}
+    launch(on, read, {"picked": picked, "offsets": offsets}, loss.picking, form, tokens, block, cap)
+
+    logit_sums = on.empty(sums, (tokens,)) if smoothing else None
+    _exponentiate(on, chunk, weight, bias, offsets, sums, logit_sums, settings)
+    if chunk.matrix is not None and _subtracts_afterwards(chunk, settings):
+        stored = chunk.matrix[:, : len(weight)]
+        torch.sub(stored, sums[:, None], alpha=smoothing / len(weight), out=stored)
+
+    read = {"targets": chunk.targets, "classes": classes, "picked": picked}
+    read |= {"offsets": offsets, "sums": sums, "logit_sums": logit_sums}
+    written = {"losses": chunk.losses, "factors": chunk.factors, "matrix": chunk.matrix}
+    launch(on, read, written, loss.finishing, form, tokens, len(weight), padded_classes(weight), *settings)
+    return []
+
+
+def _exponentiate(
+    on: Launcher,
+    chunk: Chunk,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    sums: Tensor,
+    logit_sums: Tensor | None,
+    settings: Settings,
+) -> None:
+    """Write E and S. The offsets start as the targets' logits, and become the log-sum-exps where those would not do."""
+    x, is_exact = chunk.x, _takes_two_products(chunk, settings)
+    _, smoothing, cap = settings
+    stored = None if chunk.matrix is None else chunk.matrix[:, : len(weight)]
+    headroom = F16_HEADROOM if x.dtype is torch.float16 else 0.0
+    floor = smoothing / len(weight) * math.exp(headroom) if is_exact and smoothing else None
+    finding = {"epilogue": _log_sums, "epilogue_args": {"cap": cap, "headroom": headroom}, "out": offsets}
+
+    def summing(logits: Tensor | None) -> dict[str, Any]:
+        wanted = {"stores": stored is not None, "sums_logits": smoothing > 0, "gives_logits": logits is not None}
+        return {
+            "epilogue": _exponentials,
+            "epilogue_args": {"offset": offsets, "cap": cap, "floor": floor, **wanted},
+            "out": tuple(each for each in (stored, sums, logit_sums, logits) if each is not None),
+        }
+
+    if is_exact:
+        on.matmul(x, weight.t(), bias=bias, **finding)
+    on.matmul(x, weight.t(), bias=bias, **summing(chunk.logits))
+    if not is_exact:
+        ends = on.empty(sums, (1,), torch.int32)
+        launch(on, {"sums": sums}, {"ends": ends}, loss.overflow_finding, type_of(sums), len(x))
+        for options in (finding, summing(None)):
+            on.grouped_matmul(x, weight.t()[None], ends, bias=bias, **options)
+
+
+def _average(on: Launcher, losses: Tensor, targets: Tensor, ignore_index: int) -> list[Tensor]:
+    written = {"mean": on.empty(losses, ()), "share": on.empty(losses, ())}
+    read = {"losses": losses, "targets": targets}
+    launch(on, read, written, loss.averaging, type_of(losses), len(losses), ignore_index)
+    return [*written.values()]
+
+
+def mean_and_share(losses: Tensor, targets: Tensor, ignore_index: int) -> list[Tensor]:
+    """Return the mean loss of the tokens that count, and each one's share of it."""
+    return replayed(_average, (losses, targets), ignore_index)
 
 
 @dataclass(frozen=True)
 class Head:
-    """The layer's parameters and settings. Its methods take a chunk of rows, and targets that are in range."""
+    """The layer's parameters and settings."""
 
     weight: Tensor
     bias: Tensor | None
-    smoothing: float
-    cap: float | None
+    settings: Settings
 
     def _matmul(self, a: Tensor, b: Tensor, **options: Any) -> Any:
         return gemmsmith.matmul(a, b, precision=precision(a), **options)
 
-    def _target_logits(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
-        """They are the diagonals of small products, and so are summed as the other logits are."""
-        block = math.gcd(len(x), _DIAGONAL_BLOCK)
-        own, weights = (each.unflatten(0, (-1, block)) for each in (x, self.weight.index_select(0, target)))
-        logits = self._matmul(own, weights.mT, out_dtype=wide_type(x)).diagonal(0, 1, 2).flatten()
-        logits = logits if self.bias is None else logits + self.bias.index_select(0, target)
-        if self.cap is None:
-            return logits, None
-        squashed = torch.tanh(logits / self.cap)
-        return self.cap * squashed, 1 - squashed * squashed
-
-    def losses(self, x: Tensor, target: Tensor, matrix: Tensor | None, logits: Tensor | None = None) -> Chunk:
-        """A `matrix`, of the padded width, is filled for the gradients, and `logits` with the capped logits."""
-        classes, smoothing = len(self.weight), self.smoothing
-        picked, slope = self._target_logits(x, target)
-        offset = picked.clone(memory_format=torch.contiguous_format)
-        sums, *logit_sums = (torch.empty_like(offset) for _ in range(1 + bool(smoothing)))
-        stored = [] if matrix is None else [matrix[: len(x), :classes]]
-        # A cap's slope multiplies the smoothing term too, which must then be subtracted before the store.
-        is_exact = bool(stored) and (x.dtype is torch.float16 or bool(smoothing and self.cap))
-        headroom = F16_HEADROOM if x.dtype is torch.float16 else 0.0
-        floor = smoothing / classes * math.exp(headroom) if is_exact and smoothing else None
-        arguments = {
-            "offset": offset,
-            "cap": self.cap,
-            "floor": floor,
-            "stores": bool(stored),
-            "sums_logits": bool(smoothing),
-        }
-        finding = {"epilogue": _log_sums, "epilogue_args": {"cap": self.cap, "headroom": headroom}, "out": offset}
-        summing: dict[str, Any] = {
-            "epilogue": _exponentials,
-            "epilogue_args": arguments,
-            "out": (*stored, sums, *logit_sums),
-        }
-        first = summing
-        if logits is not None:
-            first = summing | {"epilogue_args": arguments | {"gives_logits": True}, "out": (*summing["out"], logits)}
-        for options in (finding, first) if is_exact else (first,):
-            self._matmul(x, self.weight.t(), bias=self.bias, **options)
-        if not is_exact:
-            ends = ((sums.amax(0, keepdim=True) < math.exp(MOST_LOSS)).logical_not_() * len(x)).int()
-            for options in (finding, summing):
-                gemmsmith.grouped_matmul(
-                    x, self.weight.t()[None], ends, bias=self.bias, precision=precision(x), **options
-                )
-        if stored:
-            own = torch.add((picked - offset).exp_(), sums, alpha=smoothing - 1 - smoothing / classes)
-            if smoothing and not is_exact:
-                torch.sub(stored[0], sums[:, None], alpha=smoothing / classes, out=stored[0])
-            stored[0].scatter_(1, target[:, None], (own if slope is None else own * slope).to(x.dtype)[:, None])
-        mean = torch.lerp(picked, logit_sums[0] / classes, smoothing) if smoothing else picked
-        return Chunk(sums.log().add_(offset - mean), sums)
+    def fill(self, chunk: Chunk) -> None:
+        """Write the chunk's arrays. It has at least one token."""
+        classes = chunk.targets.clamp(0, self.weight.shape[0] - 1)
+        biases = None if self.bias is None else self.bias.index_select(0, classes).to(chunk.losses.dtype)
+        tensors = *chunk, self.weight, self.bias, classes, self.weight.index_select(0, classes), biases
+        if _subtracts_afterwards(chunk, self.settings):  # PyTorch does that, so it cannot be replayed.
+            _losses(Launcher(precision(chunk.x)), *tensors, self.settings)
+        else:
+            replayed(_losses, tensors, self.settings)
 
     def add_gradients(
         self,
@@ -150,7 +207,7 @@ class Head:
         Each token's row of the matrix is multiplied by its `factor`. To the parameters' gradients are added the
         `earlier` ones, where there are any, `times` a number.
         """
-        matrix, scale = matrix[: len(x), : len(self.weight)], None
+        matrix, scale = matrix[:, : self.weight.shape[0]], None
         if into[0] is not None:
             self._matmul(matrix, self.weight, scale_a=factor[:, None], out=into[0])
         if x.dtype is torch.float16:  # It cannot hold factors this small, so their common size goes in the epilogue.

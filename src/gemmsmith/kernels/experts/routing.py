@@ -19,8 +19,9 @@ from dataclasses import dataclass
 
 from gemmsmith import ir
 from gemmsmith.arithmetic import ceil_div, round_up
-from gemmsmith.ir import I64, Operand, Pointer, Value
+from gemmsmith.ir import Pointer, Value
 from gemmsmith.kernels.description import AUXILIARY_THREADS as THREADS
+from gemmsmith.kernels.tables import entry
 from gemmsmith.problem import DType
 
 MOST_BLOCKS = 128  # Every work-group sums the counts of all blocks.
@@ -51,10 +52,6 @@ class RoutingSizes:
     @property
     def arguments(self) -> dict[str, int]:
         return {**vars(self), "blocks": self.blocks, "block_length": self.block_length}
-
-
-def entry(table: str, position: Operand, mask: Value | bool = True, size: int = _WORD) -> Pointer:
-    return Pointer(ir.param(table, I64) + ir.widen(position) * size, mask=mask)
 
 
 class _Block:

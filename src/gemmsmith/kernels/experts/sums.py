@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gemmsmith import ir
 from gemmsmith.ir import I32, I64
 from gemmsmith.kernels.description import AUXILIARY_THREADS
-from gemmsmith.kernels.experts.routing import entry
+from gemmsmith.kernels.tables import entry
 from gemmsmith.problem import DType
 
 MOST_ROWS_IN_FLIGHT = 8
