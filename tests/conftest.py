@@ -9,6 +9,7 @@ from gemmsmith.collector import paused_collector
 from gemmsmith.errors import DeviceError
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # For child processes: tests already run side by side.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes most of the card from the others.
 
 
 def has_gpu():

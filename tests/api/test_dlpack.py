@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from api.values import poisoned, product, small
@@ -7,8 +5,6 @@ from numpy.testing import assert_array_equal
 
 import gemmsmith
 from gemmsmith.api.arrays import dlpack
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class Foreign:

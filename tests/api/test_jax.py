@@ -1,7 +1,6 @@
 """Products under JAX's transformations, judged by `jax.numpy`. The values are small integers, so sums are exact."""
 
 import functools
-import os
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gemmsmith
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 

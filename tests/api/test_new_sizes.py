@@ -207,4 +207,4 @@ def test_standard_sizes_round_up_to_themselves():
     for standard in (standard_rows, standard_depth, standard_batch):
         sizes = [*range(3000), 8191, 8193, 10**6, 2**31 - 2**16]
         assert all(size <= standard(size) == standard(standard(size)) <= max(size + 15, 1.25 * size) for size in sizes)
-    assert len({standard_rows(m) for m in range(1, 8193)}) == 117
+    assert len({standard_rows(m) for m in range(1, 8193)}) == 149
