@@ -99,7 +99,8 @@ def test_a_bad_shared_address_is_reported(offset, report):
 
 def test_a_bulk_store_spills_into_the_rest_of_its_last_16_bytes():
     with ir.building("bulk", HOPPER, 32) as builder:
-        ir.wait(ir.store_tile(ir.tensor_map("map"), (0, 0), ir.shared("box", 8 * 32), 0))
+        ir.store_tile(ir.tensor_map("map"), (0, 0), ir.shared("box", 8 * 32), 0)
+        ir.wait(ir.commit("store"))
     memory, rows = emulator.Memory(), aligned_bytes(64, 0).reshape(2, 32)
     descriptor = Descriptor(memory.map(rows), extents=(3, 2), strides=(2, 32), box=(16, 8))
     interpret(builder.finish(), {"map": descriptor}, groups=1, memory=memory)
@@ -110,7 +111,8 @@ def test_a_bulk_store_spills_into_the_rest_of_its_last_16_bytes():
 
 def test_a_box_must_start_a_multiple_of_16_bytes_into_its_row():
     with ir.building("bulk", HOPPER, 32) as builder:
-        ir.wait(ir.store_tile(ir.tensor_map("map"), (5, 0), ir.shared("box", 8 * 32), 0))
+        ir.store_tile(ir.tensor_map("map"), (5, 0), ir.shared("box", 8 * 32), 0)
+        ir.wait(ir.commit("store"))
     memory = emulator.Memory()
     descriptor = Descriptor(memory.map(aligned_bytes(64, 0)), extents=(16, 2), strides=(2, 32), box=(16, 8))
     with pytest.raises(DeviceError, match="starts 10 bytes into its row"):

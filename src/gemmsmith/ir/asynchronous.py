@@ -132,12 +132,11 @@ def prefetch_tile(descriptor: Value, position: Sequence[Operand] = ()) -> None:
 
 def store_tile(
     descriptor: Value, position: Sequence[Operand], buffer: SharedBuffer, offset: Operand, eviction: Eviction = "normal"
-) -> Value:
-    """The wave copies one box, which its lanes have just written, to global memory."""
+) -> None:
+    """The wave copies one box, which its lanes have just written, to global memory. `commit("store")` follows."""
     base, immediate = shared_address(buffer, offset)
     args = (descriptor, base, *map(as_value, position))
     current().emit("store_tile", args, buffer=buffer, offset=immediate, eviction=eviction)
-    return commit("store")
 
 
 def copy_to_shared(pointer: Pointer, buffer: SharedBuffer, offset: Operand, size: int, *, cache: Cache = "") -> None:

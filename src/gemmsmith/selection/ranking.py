@@ -236,7 +236,7 @@ def _divided(problem: Problem, g: Geometry, chip: Chip, wanted: Sequence[Divisio
         yield {}
     counts = plan.tiles, plan.chunks, max(1, resident // g.solution.cluster)
     if "split_k" in wanted and (most := int(deepest_split(*counts))) > 1 and not g.solution.ping_pong:
-        yield from (split(g.solution, slices) for slices in {most, max(2, most // 2)})
+        yield from (split(g, slices) for slices in {most, max(2, most // 2)})
     least_gain = 0 if broad else LOOPS[g.loop].least_stream_k_gain
     if "stream_k" in wanted and is_worth_streaming(*counts, least_gain) and g.solution.cluster_k == 1:
         yield STREAM_K

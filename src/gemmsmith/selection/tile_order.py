@@ -4,7 +4,7 @@ Tiles are visited in bands. A band's panel of one operand is read once if it sta
 operand is then read once for each band. If it does not stay, only the tiles in flight share their reads.
 
 On Hopper, neighbouring work-groups outside a cluster also share their requests to L2. Small tiles depend on that: on an
-H100, 773 x 896 x 6464 in tiles of 64 x 96 took 20 microseconds in bands of 8 rows, and 28 row by row.
+H100, 773 x 896 x 6464 in tiles of 64 x 96 took 19 microseconds in bands of 4 rows, and 28 row by row.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ WIDTHS = (8, 4, 6, 12, 16, 24, 32, 2)  # The first of equals wins.
 NEIGHBOURS = 12  # Consecutive work-groups that share requests. It is the best fit to 343 timings on an H100.
 L2_PRICE = 0.2  # Of a byte from L2, over that of one from DRAM.
 _MAPPINGS = tuple(sign * width for width in WIDTHS for sign in (1, -1))
-_WITH_SQUARE_PATCHES = (*_MAPPINGS, 3, -3)
+_PATCHES = (-4, 4, -8, 8)  # Bands of 3 or 6 tiles share less than these, and wider ones store more slowly.
 
 
 def best_mapping(problem: Problem, g: Geometry, plan: Schedule, resident: int, chip: Chip) -> int:
@@ -43,10 +43,10 @@ def best_mapping(problem: Problem, g: Geometry, plan: Schedule, resident: int, c
 
     if g.loop != "specialized" or not shares_requests(solution) or not plan.tiles:
         return min(_MAPPINGS, key=bytes_read)
-    prices = L2_PRICE * _l2_bytes(np.array(_WITH_SQUARE_PATCHES), panel_a, panel_b, tiles_m, plan.tiles_n)
+    prices = L2_PRICE * _l2_bytes(np.array(_PATCHES), panel_a, panel_b, tiles_m, plan.tiles_n)
     if tiles_m * plan.tiles_n > in_flight:  # In one round, any order reads each operand once.
-        prices += [*map(bytes_read, _WITH_SQUARE_PATCHES)]
-    return _WITH_SQUARE_PATCHES[int(prices.argmin())]
+        prices += [*map(bytes_read, _PATCHES)]
+    return _PATCHES[int(prices.argmin())]
 
 
 def shares_requests(solution: Solution) -> bool:

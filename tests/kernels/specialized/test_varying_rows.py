@@ -25,6 +25,9 @@ CASES = {
     "batches, and B along N": (dense_problem(45, 72, 72, BF16, batch=3, layout="rrr"), {"tile_rows": 24}),
     "inputs of the epilogue": (dense_problem(100, 72, 72, BF16, epilogue=BOTH_INPUTS), {"tile_rows": 56}),
     "direct stores of words": (dense_problem(77, 67, 72, BF16, out_dtype=F32), {"tile_rows": 48, "store": "direct"}),
+    "remapped stores": (dense_problem(91, 72, 72, BF16), {"tile_rows": 56, "store": "remap"}),
+    "a tile ends in its second box": (dense_problem(300, 72, 72, BF16), {"tile_m": 144, "tile_rows": 104}),
+    "and in its narrow last one": (dense_problem(270, 72, 72, BF16), {"tile_m": 144, "tile_rows": 136}),
     "halves": (dense_problem(60, 80, 136, F16), {"tile_rows": 24}),
 }
 
@@ -60,7 +63,7 @@ def test_rows_are_dealt_evenly_and_lower_tiles_get_more_stages():
         prepare(dense_problem(m, 128, 64, BF16), device, fixed=fixed | {"tile_rows": rows}).launches.steps[0]
         for m, rows in ((290, 112), (512, 256))
     ]
-    assert [(each.arguments["tile_rows"], each.arguments["stages"]) for each in launches] == [(104, 7), (256, 4)]
+    assert [(each.arguments["tile_rows"], each.arguments["stages"]) for each in launches] == [(104, 6), (256, 4)]
 
 
 def test_a_tuned_solution_serves_the_mirrored_product():

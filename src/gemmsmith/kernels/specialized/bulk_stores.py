@@ -1,11 +1,12 @@
 """Storing results with the copy engine, from a wave's own patch of shared memory.
 
 A matrix instruction leaves each lane with a few neighbouring elements of many rows. A wave writes a box of them to
-its patch and starts one copy, so no barrier between waves is needed.
+its patch and starts one copy, so no barrier between waves is needed. Where the wave's 16 rows lie along D, it writes
+the box transposed, in lines of 32 bytes.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +17,7 @@ from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Number, Operand, SharedBuffer, Value
 from gemmsmith.kernels.arguments import Product
 from gemmsmith.kernels.epilogue.sinks import Writer, rounded
+from gemmsmith.kernels.scheduler.work import tile_extent
 from gemmsmith.kernels.specialized.copies import output_descriptor
 from gemmsmith.kernels.specialized.group_ends import cut_at_group_end
 from gemmsmith.problem.epilogue.columns import HALVES, part_name
@@ -144,10 +146,28 @@ class Staging:
         else:
             position = place.product.descriptor_position(output.name, corner)
         eviction: ir.Eviction = "first" if "d" in g.solution.evict_first else "normal"
-        self.stores[index].set(ir.store_tile(ir.tensor_map(name), position, self.buffer, start, eviction))
+        for descriptor in self._descriptors(box, name, length):
+            ir.store_tile(ir.tensor_map(descriptor), position, self.buffer, start, eviction)
+        self.stores[index].set(ir.commit("store"))
+
+    def _descriptors(self, box: Box, whole: str, length: int) -> Iterator[str]:
+        """Yield each that may store this box, under its own condition. Under `tile_rows` the tile may end in it."""
+        if not self.g.solution.tile_rows:
+            yield whole
+            return
+        inside = tile_extent(self.g.solution, "m") - self.g.places.offsets("m")[box.slots[0]]
+        with ir.when(inside >= length):
+            yield whole
+        with ir.when((inside > 0) & (inside < length)):
+            yield f"{box.output.name}.short_map"
 
     def _write(self, box: Box, pieces: Sequence[Value], start: Value, row_bytes: int) -> None:
         output, lane, (down, across) = box.output, ir.lane_id(), self.g.store_axes
+        if self.g.turns_boxes:  # Lanes give the lines of four matrices: two halves of 8 lines, and then of the next 8.
+            for index, value in enumerate(pieces):
+                place = swizzled(lane % 8 + lane // 16 * 8, lane // 8 % 2 * 16, 0, 2 * STORE_ROWS, index * 16)
+                ir.store_matrices(self.buffer, start + place, value, transpose=True)
+            return
         if box.is_in_matrices:
             for index, value in enumerate(pieces):
                 place = swizzled(lane % 16, lane // 16 * 16, index * 32, row_bytes)

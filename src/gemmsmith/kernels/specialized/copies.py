@@ -25,6 +25,7 @@ from gemmsmith.solution.operands.plan import AXIS_OF
 
 def descriptor_names(g: SpecializedGeometry) -> list[str]:
     short = [f"{side}.short_map" for side in "ab" if g.has_short_box(side)]
+    short += [f"{name}.short_map" for name in g.bulk_outputs if g.solution.tile_rows]
     operands = [f"{part_name(side, half)}.map" for side in g.engine_sides for half in range(g.boxes(side).halves)]
     return [*short, *operands, *(output_descriptor(g, name, columns) for name, columns, _ in output_boxes(g))]
 

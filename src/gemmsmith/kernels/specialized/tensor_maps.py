@@ -52,9 +52,13 @@ def _tensor_maps(
     maps: dict[str, Argument] = {}
     for part, places, row_bytes in output_boxes(g):
         length = row_bytes // g.kernel_type.tensors[part.partition(".")[0]].dtype.bytes
-        maps[f"{part}.map{places}"] = own = described(part, length, STORE_ROWS)
+        maps[f"{part}.map{places}"] = own = described(
+            part, *(STORE_ROWS, length) if g.turns_boxes else (length, STORE_ROWS)
+        )
         if g.kernel_type.ragged_axis == "m":  # Grouped kernels that release 0.1.0 built take the plain one.
             maps[output_descriptor(g, part, places)] = with_movable_end(own)
+    for name in g.bulk_outputs if g.solution.tile_rows else ():
+        maps[f"{name}.short_map"] = described(name, STORE_ROWS, (rows - 1) % g.store_columns + 1)
     for side in g.engine_sides:
         axis, boxes = AXIS_OF[side], g.boxes(side).part
         whole = short = rows if axis == "m" and g.solution.tile_rows else boxes.fetched_lines

@@ -6,8 +6,10 @@ That is how a column-major BLAS call becomes a row-major one. A and B change pla
 from dataclasses import fields, replace
 from typing import Any
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.problem import BlockScales, Epilogue, Problem, ProblemType, Tensor
 from gemmsmith.solution import Solution
+from gemmsmith.solution.specialized.stores import STORE_ROWS
 
 _AXES = str.maketrans("mn", "nm")
 _OPERANDS = str.maketrans("ab", "ba")
@@ -49,7 +51,8 @@ def mirrored_problem(problem: Problem) -> Problem:
 def mirrored_solution(solution: Solution) -> Solution:
     s = solution
     if s.tile_rows and s.instruction:  # Only M can vary, so the mirror image is compiled for this one height.
-        s = replace(s, tile_m=s.tile_rows, tile_rows=0, instruction=(s.instruction[0], s.tile_rows, *s.instruction[2:]))
+        rows = min(round_up(s.tile_rows, STORE_ROWS), s.tile_m)
+        s = replace(s, tile_m=rows, tile_rows=0, instruction=(s.instruction[0], rows, *s.instruction[2:]))
     changes = {
         "swap": s.instruction is not None and not s.swap,
         "blocks_m": max(1, s.instruction[3] // s.blocks_m) if s.instruction else 1,

@@ -192,6 +192,15 @@ def ring_fields(problem_type: ProblemType, bits: int) -> Fields:
     return shape
 
 
+def _stores(problem_type: ProblemType, form: Form, swap: bool) -> tuple[str, ...]:
+    """Across D's rows, only `remap` reads an epilogue's matrices in whole sectors."""
+    if form.skinny:
+        return ("direct",)
+    is_across = swap != (problem_type.d.fastest == "m")
+    reads_matrices = any(len(tensor.axes) == 2 for tensor in problem_type.epilogue.program.inputs.values())
+    return ("remap", "direct") if is_across and reads_matrices else ("bulk", "remap", "direct")
+
+
 def _variations(
     problem_type: ProblemType, fixed: Mapping[str, Any], form: Form, swap: bool, instruction: MatrixInstruction
 ) -> Family:
@@ -218,10 +227,12 @@ def _variations(
         can_warm = fixed.get("dependent_launch", True) and set(fixed.get("evict_first", "ab")) & set("ab")
         if form.occupancy == 1 and can_warm and not problem_type.ragged_axis:
             shape["warm_chunks"] = 3
+    stores = _stores(problem_type, form, swap)
     if form.varies:
-        yield shape | {"instruction": (64, columns, depth, 1), "store": "remap", "tile_rows": columns}
+        yield from (
+            shape | {"instruction": (64, columns, depth, 1), "store": store, "tile_rows": columns} for store in stores
+        )
         return
-    stores = ("direct",) if form.skinny else ("bulk", "remap", "direct")
     for width, store in product((columns, columns // 2) if columns % 16 == 0 else (columns,), stores):
         fields = {**shape, "instruction": (64, width, depth, 1), "store": store}
         if store == "bulk" and not form.ping_pong and form.rows * form.columns >= HOLDING_AREA:

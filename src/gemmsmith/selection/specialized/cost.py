@@ -107,6 +107,7 @@ def bounded(t: Traits, s: Sizes, d: Demands, r: Rates) -> tuple[Any, dict[str, A
         "ingesting": r.ingest * d.landed,
         "issuing": r.issue * d.own_requests + r.gather * t.gathered,
         "l2": r.l2 * requests * d.busy_units,
+        "shared l2": r.shared_l2 * t.shares_requests * d.reaching_l2 * KIB / MB * d.busy_units,
         "latency": (r.latency + r.refill * d.landed) / (t.stages - 1) / d.together,
     }
     stage = overlapped(*in_stage.values(), sharpness=r.sharpness) * (1 + r.sharing * (t.cluster_m * t.cluster_n > 1))
@@ -184,6 +185,8 @@ def features(t: Traits, s: Sizes, d: Demands, time: Any) -> dict[str, Any]:
         "held_share": t.held_share,
         "log epilogue_steps": np.log(1 + t.epilogue_steps),
         "operand reads for each multiply": t.operand_reads / t.multiply,
+        **_named(t, "shares_requests", "varies"),
+        "share of requests that reach l2": d.reaching_l2 / d.requests,
         "requests for each byte landed": d.requests / d.landed,
     }
 

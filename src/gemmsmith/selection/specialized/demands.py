@@ -15,6 +15,7 @@ from gemmsmith.problem.tensor import MAX_ALIGN
 from gemmsmith.selection.tile_order import NEIGHBOURS, patch_height, shared_requests, shares_requests
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
+from gemmsmith.solution.specialized.stores import STORE_ROWS
 from gemmsmith.solution.specialized.varying_rows import MOST_STAGES
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
@@ -118,7 +119,7 @@ def _of_whole_tile(g: SpecializedGeometry) -> Traits:
         stored=area * sum(_store_price(g, name) for name in kernel_type.tensors) / KIB,
         stores_directly=solution.store == "direct",
         remaps=solution.store == "remap",
-        narrow_boxes=len(g.box_columns) * 64 / g.store_span if g.bulk_outputs else 64 / math.gcd(64, instruction.n),
+        narrow_boxes=_narrow_boxes(g),
         epilogue_steps=_steps_per_sum(kernel_type.epilogue),
         held_share=min(g.held_words / g.result_words, 1) if solution.store_in_loop else 0,
         unstaged=area * sum(_store_price(g, name, solution.tile_n) for name in _unstaged_inputs(g)) / KIB,
@@ -126,6 +127,13 @@ def _of_whole_tile(g: SpecializedGeometry) -> Traits:
         meets=solution.meets_in_kernel,
         is_stream_k=solution.stream_k > 0,
     )
+
+
+def _narrow_boxes(g: SpecializedGeometry) -> float:
+    """Return the runs in which 64 neighbouring results are stored."""
+    if not g.bulk_outputs:
+        return 64 / math.gcd(64, g.instruction.n)
+    return 64 / STORE_ROWS if g.turns_boxes else len(g.box_columns) * 64 / g.store_span
 
 
 def _unstaged_inputs(g: SpecializedGeometry) -> list[str]:

@@ -37,6 +37,7 @@ class Rates(NamedTuple):
     issue: Any
     gather: Any
     l2: Any
+    shared_l2: Any
     latency: Any
     refill: Any
     sharing: Any

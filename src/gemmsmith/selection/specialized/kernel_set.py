@@ -102,7 +102,8 @@ def _prices(
         has_room = (2 * s.units * t.occupancy * t.tile_m * t.tile_n * 4 <= workspace_bytes) & ~varies
         slices, is_bulk = deepest_split(*counts), 1 - t.remaps - t.stores_directly
         hints = {name: np.maximum(getattr(t, name), is_bulk) for name in ("remaps", "evicts_a", "evicts_b")}
-        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), shares_requests=np.zeros(1), **hints)
+        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), **hints)
+        split = split._replace(shares_requests=t.shares_requests * (1 - s.is_ragged))
         tables["split_k"] = _where(
             has_room & (slices > 1) & (t.hides_stores == 0), split, s._replace(split_k=slices), chip
         )

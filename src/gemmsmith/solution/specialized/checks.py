@@ -219,13 +219,15 @@ def _box_refusals(g: SpecializedGeometry, side: str) -> Refusals:
 
 
 def _bulk_store_refusals(g: SpecializedGeometry) -> Refusals:
-    solution, kernel_type = g.solution, g.kernel_type
+    kernel_type = g.kernel_type
     if not g.bulk_outputs or g.teams > 1:
         yield Refusal(
             "store=bulk is for whole tiles of D, which this way of dividing K does not store; use store=direct",
             ["store"],
         )
-    along = "m" if solution.swap else "n"
+    along = kernel_type.d.fastest
+    if g.turns_boxes:
+        yield from _turned_box_refusals(g)
     for name in g.bulk_outputs:
         tensor = kernel_type.outputs[name]
         if tensor.fastest != along or tensor.align < 16 or tensor.strided or tensor.backwards:
@@ -240,6 +242,18 @@ def _bulk_store_refusals(g: SpecializedGeometry) -> Refusals:
             )
         if g.box_columns[-1] * tensor.dtype.bytes < 16:
             yield Refusal(f"store=bulk needs rows of at least 16 bytes of {name}; use store=direct", ["store"])
+
+
+def _turned_box_refusals(g: SpecializedGeometry) -> Refusals:
+    kernel_type = g.kernel_type
+    are_halves = all(kernel_type.outputs[name].dtype.bits == 16 for name in g.bulk_outputs)
+    is_paired = any(kernel_type.epilogue.program.columns_of(name).parts > 1 for name in g.bulk_outputs)
+    if not are_halves or is_paired or kernel_type.epilogue.pairs or kernel_type.ragged_axis == "m" or g.store_span % 16:
+        yield Refusal(
+            f"with swap={g.solution.swap}, store=bulk transposes its boxes, which needs 16-bit results that are "
+            "neither paired nor in groups of rows, and an instruction whose n is a multiple of 16; use store=remap",
+            ["store"],
+        )
 
 
 def _held_store_refusals(g: SpecializedGeometry) -> Refusals:

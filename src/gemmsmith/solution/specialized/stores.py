@@ -53,6 +53,11 @@ class StoreGeometry(Tiling):
         return "nm" if self.solution.swap else "mn"
 
     @property
+    def turns_boxes(self) -> bool:
+        """Whether a wave's rows lie along D's contiguous axis. `stmatrix` then writes each box transposed."""
+        return self.solution.store == "bulk" and self.kernel_type.d.fastest == self.store_axes[0]
+
+    @property
     def store_span(self) -> int:
         """The places that a wave holds side by side: those of one instruction tile."""
         return self.instruction.n // 2 if 0 < self.pair_step < self.instruction.n else self.instruction.n
@@ -61,6 +66,8 @@ class StoreGeometry(Tiling):
     def store_columns(self) -> int:
         """The columns of the widest box of results. Wide boxes store faster, but must not cost a stage."""
         widest = LINE_BYTES * 8 // max(map(self.place_bits, self.bulk_outputs))
+        if self.solution.tile_rows:  # Which width would cost a stage depends on the launch.
+            return widest if self.consumer_waves <= 8 else widest // 2
         program = self.kernel_type.epilogue.program
         outputs = sum(program.columns_of(name).parts for name in self.bulk_outputs)
         if outputs > MOST_WIDE_OUTPUTS and self._stageable_inputs and self.gathered:
@@ -82,6 +89,8 @@ class StoreGeometry(Tiling):
     def box_columns(self) -> list[int]:
         """The boxes in which an instruction tile is stored, side by side: 176 places are 64, 64, 32 and 16."""
         whole, rest = divmod(self.store_span, self.store_columns)
+        if self.turns_boxes:  # Places are then the lines of a box, of which there may be any number.
+            return [self.store_columns] * whole + [rest] * bool(rest)
         return [self.store_columns] * whole + [columns for columns in (128, 64, 32, 16, 8, 4) if rest & columns]
 
     def place_bits(self, name: str) -> int:
@@ -129,7 +138,7 @@ class StoreGeometry(Tiling):
     def _stageable_inputs(self) -> list[tuple[str, int]]:
         """Each tensor and part whose runs of eight places are vectors, and lie as a matrix load deals them."""
         program, found = self.kernel_type.epilogue.program, list[tuple[str, int]]()
-        for name, tensor in program.inputs.items() if self.pair_step % 8 == 0 else ():
+        for name, tensor in program.inputs.items() if self.pair_step % 8 == 0 and not self.turns_boxes else ():
             columns, is_plain = program.columns_of(name), tensor == Tensor(tensor.dtype, self.kernel_type.d.axes)
             is_plain &= not self.kernel_type.contraction
             has_policy = name == "c" and self.solution.cache_c  # Copies take none.

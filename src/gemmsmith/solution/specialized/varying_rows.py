@@ -32,6 +32,7 @@ def varying_rows_refusals(g: "SpecializedGeometry") -> Refusals:
         "A contiguous along K, and D along N": kernel_type.a.fastest == "k" and kernel_type.d.fastest == "n",
         f"a tile_k of {LINE_BYTES} bytes": g.boxes("a").columns == 1,
         "cluster_n=1": solution.cluster_n == 1,
+        "store_in_loop=False": not solution.store_in_loop,
         "an undivided K": is_undivided,
         "an epilogue that neither reduces nor quantises": not spans_results,
     }
