@@ -16,6 +16,7 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import NamedTuple
@@ -273,17 +274,25 @@ ROWS = {
 
 
 def print_kernels(sides, rows=32):
+    """A kernel may start while the one before it drains. Each is charged only from the end of that one."""
     import torch
 
     for name, side in sides.items():
+        side()
+        torch.cuda.synchronize()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             side()
             torch.cuda.synchronize()
-        kernels = [kernel for kernel in profile.key_averages() if kernel.device_time_total]
-        kernels.sort(key=lambda kernel: -kernel.device_time_total)
-        print(f"  {name}: {sum(kernel.device_time_total for kernel in kernels):.0f} us in kernels")
-        for kernel in kernels[:rows]:
-            print(f"  {kernel.device_time_total:9.1f} us {kernel.count:4} x {kernel.key[:110]}", flush=True)
+        kernels = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+        kernels.sort(key=lambda kernel: kernel.time_range.end)
+        microseconds, first = Counter(), kernels[0].time_range.start
+        counts, end = Counter(kernel.name for kernel in kernels), first
+        for kernel in kernels:
+            microseconds[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, end)
+            end = kernel.time_range.end
+        print(f"  {name}: {microseconds.total():.0f} us in kernels, {end - first - microseconds.total():.0f} idle")
+        for kernel, total in microseconds.most_common(rows):
+            print(f"  {total:9.1f} us {counts[kernel]:4} x {kernel[:110]}", flush=True)
 
 
 def run_row(name, options, parent):
