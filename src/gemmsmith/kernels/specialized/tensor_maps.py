@@ -16,7 +16,7 @@ from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.stores import STORE_ROWS
 
-STREAMED_ROWS, STREAMED_DEPTH = 256, 2048
+STREAMED_ROWS, STREAMED_DEPTH = 384, 2048
 
 
 def ring_arguments(call: Call, g: SpecializedGeometry, placed: Mapping[str, Placed]) -> dict[str, Argument]:

@@ -30,10 +30,10 @@ LEAST_GROUP_ROWS = 48  # Hardly any shorter groups were timed, so for those the 
 IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
 # Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
 # H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%. Instructions of 128 columns,
-# which read a fifth more of shared memory than those of 256, cost 4 to 7%.
+# which read a fifth more of shared memory than those of 256, cost 4 to 7%, and those of 192 cost 1 to 4%.
 SUSTAINED_KILOCYCLES = 130
 L2_POWER_PRICE, USUAL_REQUESTS = 0.024 / 16, (32, 64)
-SHARED_POWER_PRICE, USUAL_READS = 0.03 / 0.125, (0.625, 0.75)
+SHARED_POWER_PRICE, USUAL_READS = 0.055 / 0.125, (0.625, 0.75)
 # Over so long a K, Stream-K's work-groups are too far apart to share their loads, and DRAM gives each SM this many
 # bytes a cycle. On an H100, 3328 x 2048 x 128256 took 3.33 ms that way, where its multiplies need 2.2.
 LONG_DEPTH, UNSHARED_BYTES_PER_CYCLE = 2**15, 14

@@ -25,6 +25,7 @@ class _Form(NamedTuple):
     tile: tuple[int, int]
     workers: tuple[int, int]
     lines: int = 1  # Of 128 bytes of K in each stage.
+    store: str = "direct"
 
 
 _FORMS = {
@@ -40,7 +41,7 @@ _FORMS = {
         _Form((16, 32), (1, 4), 4),
     ),
     C128: (
-        _Form((64, 128), (4, 2), 2),
+        _Form((64, 128), (4, 2), store="remap"),  # Half a percent faster than with two lines and direct stores.
         _Form((64, 96), (4, 2), 2),
         _Form((64, 64), (4, 2), 2),
         _Form((32, 64), (2, 4), 2),
@@ -94,7 +95,7 @@ def wide_candidates(problem_type: ProblemType, target: Target, fixed: Mapping[st
     common["instruction"] = fixed.get("instruction", rows[0].shape if rows else None)
     turned = _turned(problem_type, common)
     for form in _FORMS[dtype]:
-        fields = common | {"tile_m": form.tile[0], "tile_n": form.tile[1]}
+        fields = common | {"tile_m": form.tile[0], "tile_n": form.tile[1], "store": form.store}
         fields["tile_k"] = form.lines * LINE_BYTES // dtype.bytes
         yield _variations(fields, form)
         if turned and math.prod(form.tile) >= LEAST_TURNED_AREA:
