@@ -167,6 +167,7 @@ class Solution:
     prefetch_across_tiles: Cooperative[bool] = False
     mapping: AnyLoop[int] = _number(8, -1024, 1024)  # Bands this many tiles wide along N; if negative, along M.
     serpentine: AnyLoop[bool] = False  # Walk every second band backwards.
+    serpentine_k: Warpgroups[bool] = False  # Walk K backwards in every second round, from what L2 still holds.
     chiplets: AnyLoop[int] = _number(1, 1, 32)  # Undo the round-robin deal of work-groups to this many chiplets,
     chiplet_group: AnyLoop[int] = _number(0, 0, 2**20)  # within runs of this many work-groups, or the whole grid.
     stagger: Cooperative[int] = _number(0, 0, 64)  # Distinct places at which work-groups start K.

@@ -166,6 +166,10 @@ class Work:
         step: Operand = 1 if solution.split_contiguous else parts
         first, chunks = _even_share(total, slices, part) if solution.split_k > 1 else (part, total)
         first = first if solution.split_contiguous else part
+        if solution.serpentine_k:
+            is_backwards = (round & 1).eq(1)
+            first = ir.select(is_backwards, first + (chunks - 1) * step, first)
+            step = ir.select(is_backwards, -step, step)
         if solution.cluster_k > 1:
             layers = Divisor(ir.constant(solution.cluster_k))
             skipped, chunks = _even_share(chunks, layers, cluster_position(self.g)["k"])

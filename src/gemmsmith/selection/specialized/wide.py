@@ -77,7 +77,7 @@ LEAST_TURNED_AREA = 128 * 128  # Smaller tiles serve products that are too small
 START_MICROSECONDS, SPLIT_MICROSECONDS = 2.45, 1.1
 # In cycles of one compute unit, at the peak clock. Only long f64 products fall below it, on any tile alike.
 MULTIPLY_ADDS_PER_CYCLE = 128  # Real ones, in f32 or on the f64 tensor cores.
-CHUNK_CYCLES = 100
+CHUNK_CYCLES = 100  # With matrix instructions, a chunk of 8 takes half of that.
 LONE_READ_CYCLES, MATRIX_READ_CYCLES = 0.375, 0.03  # For each line of a stage, and each row or column of workers.
 STORE_CYCLES, WORD_STORE_CYCLES = 0.012, 0.11  # For each byte of a tile.
 STREAM_K_CYCLES, MEETING_CYCLES, PART_CYCLES = 3400, 0.11, 0.011  # Once, for each byte of a tile, and for each part's.
@@ -95,14 +95,14 @@ def wide_candidates(problem_type: ProblemType, target: Target, fixed: Mapping[st
     common["instruction"] = fixed.get("instruction", rows[0].shape if rows else None)
     turned = _turned(problem_type, common)
     for form in _FORMS[dtype]:
-        fields = common | {"tile_m": form.tile[0], "tile_n": form.tile[1], "store": form.store}
-        fields["tile_k"] = form.lines * LINE_BYTES // dtype.bytes
+        depth = form.lines * LINE_BYTES // dtype.bytes
+        fields = common | {"tile_m": form.tile[0], "tile_n": form.tile[1], "tile_k": depth, "store": form.store}
         yield _variations(fields, form)
         if turned and math.prod(form.tile) >= LEAST_TURNED_AREA:
             yield _variations(fields | turned, form)
         if broad:
             yield _variations(fields | {"cluster_m": 2}, form)
-            yield _variations(fields | {"tile_k": 2 * fields["tile_k"]}, form)
+            yield _variations(fields | {"tile_k": 2 * depth}, form)
 
 
 def _turned(problem_type: ProblemType, common: Fields) -> Fields:
@@ -137,7 +137,7 @@ def _chunk_cycles(g: WideGeometry) -> float:
     multiplying = solution.tile_m * solution.tile_n * solution.tile_k * dtype.parts**2 / MULTIPLY_ADDS_PER_CYCLE
     lines = (g.boxes("a").size * solution.workers_n + g.boxes("b").size * solution.workers_m) / LINE_BYTES
     if not g.has_lone_workers:
-        return CHUNK_CYCLES + multiplying + MATRIX_READ_CYCLES * lines
+        return CHUNK_CYCLES * min(solution.tile_k / 16, 1) + multiplying + MATRIX_READ_CYCLES * lines
     k_major = sum(g.boxes(side).axes[1] == "k" for side in "ab")
     multiplying *= 1 + BANK_CONFLICTS.get((dtype, k_major), 0) * g.accumulator_words / 128
     return CHUNK_CYCLES + multiplying * g.instruction.cycles + LONE_READ_CYCLES * lines

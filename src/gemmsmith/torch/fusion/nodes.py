@@ -12,7 +12,8 @@ from torch.nn import functional
 ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "neg", "pow", "exp", "tanh", "erf", "sigmoid", "silu", "gelu"})
 _OTHERS = ("relu", "dropout", "linear", "addmm", "mm", "matmul", "chunk", "view", "reshape", "t", "size", "getitem")
 _AROUND_A_LOSS = ("to", "float", "long", "contiguous", "flatten", "pad")
-_NAMES = (*ELEMENTWISE, *_OTHERS, *_AROUND_A_LOSS)
+_IN_A_NORM = ("mean", "rsqrt", "square", "type_as")
+_NAMES = (*ELEMENTWISE, *_OTHERS, *_AROUND_A_LOSS, *_IN_A_NORM)
 _FUNCTIONS: dict[Any, str] = {
     **{getattr(home, name): name for name in _NAMES for home in (operator, torch, functional) if hasattr(home, name)},
     operator.truediv: "div",

@@ -21,6 +21,7 @@ from gemmsmith.torch.swapping.blocks import fuse, lone_layer
 from gemmsmith.torch.swapping.experts import is_experts, quantize_experts, take_experts
 from gemmsmith.torch.swapping.frozen import QuantizedLinear
 from gemmsmith.torch.swapping.loss import Head, fuse_head, head_of
+from gemmsmith.torch.swapping.norms import fuse_norm
 from gemmsmith.torch.swapping.report import BYPASSING, Report, note_unmeasured_chip
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,12 +72,14 @@ def swap(
         _swap_layer(layer, precision == "fp8" and layer not in exact, report)
     if not report.taken:
         raise InvalidInput("this model has no plain nn.Linear to swap; call gemmsmith.torch.linear in its own layers")
+    norms = [layer for layer in layers if fuse_norm(layer)]
     # A block is fused only through layers that compute what their authors wrote.
-    opaque = {*skipped, head, *(rounded if precision else ())}
+    opaque = {*skipped, head, *norms, *(rounded if precision else ())}
     opaque.update(layer for layer in layers if isinstance(layer, QuantizedLinear | Fp8Linear | Head))
     for module in modules:
         if module._modules and not isinstance(module, BYPASSING):
             _fuse_block(module, opaque, report)
+    report.done.update(["fused RMS norm"] * len(norms))
     if fuse_loss:
         fuse_head(model, head_name)
         report.done["fused loss"] += 1
