@@ -25,6 +25,7 @@ HOPPER_FORMS = {
     "remapped stores": {"store": "remap"},
     "varying rows": {"tile_rows": 24, "grid": 2},
     "varying rows, ping-pong pair": {"tile_rows": 40, "ping_pong": True, "cluster_m": 2},
+    "K in both directions": {"serpentine_k": True, "grid": 2, "split_k": 2},
     "two stages": {"stages": 2},
 }
 

@@ -158,6 +158,7 @@ def _refinements(solution: Solution) -> dict[str, tuple[str, bool]]:
         **dict.fromkeys(("split_algorithm", "split_contiguous", "split_slices_last"), splits),
         **dict.fromkeys(("stagger_stride", "stagger_mapping"), staggers),
         "stream_k_rounds": ("stream_k of 2 or 3", solution.stream_k > 1),
+        "serpentine_k": ("persistent=True or Stream-K", solution.takes_many_tiles),
         "chiplet_group": ("chiplets of 2 or more", solution.chiplets > 1),
     }
 
@@ -175,6 +176,12 @@ def _split_refusals(g: Tiling) -> Refusals:
         yield Refusal(
             "Stream-K divides K in a way that depends on M, so it cannot be batch-invariant; use split_k",
             ["stream_k", "split_k"],
+        )
+    if solution.serpentine_k and (problem_type.batch_invariant or problem_type.gathered):
+        yield Refusal(
+            "serpentine_k orders a sum by its tile's place, and cannot follow an index of rows; "
+            "drop it where the product is batch-invariant or gathered",
+            ["serpentine_k"],
         )
     if solution.stream_k_atomic and not solution.stream_k:
         yield Refusal("stream_k_atomic needs stream_k of 1, 2 or 3", ["stream_k_atomic", "stream_k"])

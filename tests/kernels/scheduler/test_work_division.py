@@ -115,6 +115,15 @@ def test_serpentine_walks_every_second_band_backwards():
     assert order == [(0, 0), (1, 0), (2, 0), (2, 1), (1, 1), (0, 1), (0, 2), (1, 2), (2, 2)]
 
 
+def test_serpentine_k_starts_each_round_where_the_last_one_ended():
+    taken = work_items(3, 1, chunks=4, persistent=True, serpentine_k=True)
+    assert [[p.first + chunk * p.step for chunk in range(p.chunks)] for p in taken] == [
+        [0, 1, 2, 3],
+        [3, 2, 1, 0],
+        [0, 1, 2, 3],
+    ]
+
+
 @seeded
 @given(st.integers(1, 30), st.integers(2, 8))
 def test_stream_k_gives_each_chiplet_neighbouring_work(workers, chiplets):

@@ -8,7 +8,7 @@ the same for all of them. With Stream-K, three tiles of four chunks on two worke
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmsmith import ir
 from gemmsmith.ir import Operand, Value
@@ -55,6 +55,10 @@ class WorkItem:
     def chunk_number(self, chunk: Value) -> Value:
         """Return which chunk of all of K this work item's `chunk`-th is."""
         return self.first_chunk + chunk * self.chunk_step
+
+    def backwards_if(self, condition: Value) -> "WorkItem":
+        first = ir.select(condition, self.chunk_number(self.chunks - 1), self.first_chunk)
+        return replace(self, first_chunk=first, chunk_step=ir.select(condition, -self.chunk_step, self.chunk_step))
 
 
 def tile_extent(solution: Solution, axis: str) -> Operand:
@@ -143,7 +147,8 @@ class Work:
             round.set(round + 1)
 
     def work_item(self, round: Value) -> WorkItem:
-        return self._stream_k_work_item(round) if self.solution.stream_k else self._sliced_work_item(round)
+        item = self._stream_k_work_item(round) if self.solution.stream_k else self._sliced_work_item(round)
+        return item.backwards_if((round & 1).eq(1)) if self.solution.serpentine_k else item
 
     def _corner(self, tile: Tile) -> dict[str, Operand]:
         rank = cluster_position(self.g)
@@ -166,10 +171,6 @@ class Work:
         step: Operand = 1 if solution.split_contiguous else parts
         first, chunks = _even_share(total, slices, part) if solution.split_k > 1 else (part, total)
         first = first if solution.split_contiguous else part
-        if solution.serpentine_k:
-            is_backwards = (round & 1).eq(1)
-            first = ir.select(is_backwards, first + (chunks - 1) * step, first)
-            step = ir.select(is_backwards, -step, step)
         if solution.cluster_k > 1:
             layers = Divisor(ir.constant(solution.cluster_k))
             skipped, chunks = _even_share(chunks, layers, cluster_position(self.g)["k"])

@@ -192,6 +192,13 @@ def ring_fields(problem_type: ProblemType, bits: int) -> Fields:
     return shape
 
 
+def _turns_back(problem_type: ProblemType, form: Form) -> bool:
+    """Large products read 15% less from DRAM with `serpentine_k`. On an H100 at its power limit that gained 0.5%."""
+    is_plain = not (problem_type.is_encoded or problem_type.contraction or problem_type.gathered)
+    is_free = not (problem_type.batch_invariant or problem_type.ragged_axis)
+    return is_plain and is_free and form.rows * form.columns > HOLDING_AREA and not form.varies
+
+
 def _stores(problem_type: ProblemType, form: Form, swap: bool) -> tuple[str, ...]:
     """Across D's rows, only `remap` reads an epilogue's matrices in whole sectors."""
     if form.skinny:
@@ -227,6 +234,8 @@ def _variations(
         can_warm = fixed.get("dependent_launch", True) and set(fixed.get("evict_first", "ab")) & set("ab")
         if form.occupancy == 1 and can_warm and not problem_type.ragged_axis:
             shape["warm_chunks"] = 3
+    if _turns_back(problem_type, form) and shape["persistent"] and fixed.get("persistent", True):
+        shape["serpentine_k"] = True
     stores = _stores(problem_type, form, swap)
     if form.varies:
         yield from (

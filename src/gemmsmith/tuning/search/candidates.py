@@ -99,7 +99,7 @@ def _changes(problem: Problem, s: Solution) -> Iterator[dict[str, Any]]:
     if s.store == "bulk":
         yield {"store_in_loop": True}
     yield from _loop_changes(s)
-    yield {"persistent": not s.persistent, "store_in_loop": False}
+    yield {"persistent": not s.persistent, "store_in_loop": False, "serpentine_k": False}
     yield {"serpentine": s.serpentine != has_bands}
     yield from ({"mapping": width} for width in (8, -4, 1, 32) if has_bands)
 
