@@ -24,12 +24,14 @@ from gemmsmith.runtime.prepared import prepare_solution
 from gemmsmith.selection.specialized import cost
 from gemmsmith.selection.specialized import fit as model
 from gemmsmith.selection.specialized.demands import demands
+from gemmsmith.selection.specialized.kernel_set import DREAD
 from gemmsmith.tuning.workers.timing import Workbench, interleaved_medians
 
 TIMINGS = sorted(Path(__file__).with_name("timings").glob("*.json"))
 JUDGING_SEED = 2
 NETWORKS, HIDDEN, STEPS, DECAY = 3, 48, 1800, 0.1
-REGRET, DOUBT = 0.8, 0.02  # The weight of choosing badly, and the gap in log time at which a choice is in doubt.
+LEVEL = 0.35  # The weight of an error that all of a problem's solutions share.
+REGRET, DOUBT = 0.6, 0.02  # The weight of choosing badly, and the gap in log time at which a choice is in doubt.
 # Where no timing holds it, a model is free to hope. So the candidates that were left out count as this much slower.
 UNTIMED, UNTIMED_SLOWNESS = 32, 1.04
 
@@ -56,6 +58,8 @@ def fitted_to(of_cards):
     group = tensor(groups).long()
 
     regret = tensor(np.log(times / fastest))
+    # Selection adds a price for sustained power, which timings in turn do not show. It must not raise their level.
+    heat = tensor(cost.heat(traits, demands(traits, sizes)))
 
     def summed(values):
         return values.new_zeros(groups.max() + 1).index_add(0, group, values)[group]
@@ -67,10 +71,12 @@ def fitted_to(of_cards):
             optimiser.zero_grad()
             error = predict() - wanted
             shared = summed(error * weight) / summed(weight)
-            misfit = weight * (((error - shared) ** 2 + 0.015**2).sqrt() + 0.1 * (shared**2 + 0.01).sqrt())
+            level = shared + summed(heat * weight) / summed(weight)
+            misfit = weight * (((error - shared) ** 2 + 0.015**2).sqrt() + LEVEL * (level**2 + 0.02**2).sqrt())
             appeal = (-(error - shared + regret) / DOUBT).clamp(-30, 30).exp()
             chance_of_choice = appeal / summed(appeal)
-            (misfit.sum() / weight.sum() + REGRET * (chance_of_choice * regret).sum() / (groups.max() + 1)).backward()
+            dreaded = chance_of_choice * regret * (1 + DREAD * regret.clamp(max=0.3))
+            (misfit.sum() / weight.sum() + REGRET * dreaded.sum() / (groups.max() + 1)).backward()
             optimiser.step()
             slowing.step()
         return [each.detach().cpu().numpy().astype(float) for each in parameters]

@@ -29,10 +29,10 @@ TILE_CYCLES = 1000  # From a tile's first multiply to the next tile's, however s
 LEAST_GROUP_ROWS = 48  # Hardly any shorter groups were timed, so for those the correction would only guess.
 IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
 # Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
-# H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 3%. Instructions of 128 columns,
+# H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 7%. Instructions of 128 columns,
 # which read a fifth more of shared memory than those of 256, cost 4 to 7%, and those of 192 cost 1 to 4%.
 SUSTAINED_KILOCYCLES = 130
-L2_POWER_PRICE, USUAL_REQUESTS = 0.024 / 16, (32, 64)
+L2_POWER_PRICE, USUAL_REQUESTS = 0.036 / 16, (32, 64)
 SHARED_POWER_PRICE, USUAL_READS = 0.055 / 0.125, (0.625, 0.75)
 # Over so long a K, Stream-K's work-groups are too far apart to share their loads, and DRAM gives each SM this many
 # bytes a cycle. On an H100, 3328 x 2048 x 128256 took 3.33 ms that way, where its multiplies need 2.2.
@@ -78,10 +78,10 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     floor = np.log(np.maximum(least, _out_of_step(s, d, time)) + 1e-9)
     corrected = np.logaddexp(100 * (np.log(time) + correction), 100 * floor) / 100
     idle = IDLE_PRICE * np.log(np.maximum(0.5 / d.filled, 1))
-    return np.exp(corrected + idle + _heat(t, d))
+    return np.exp(corrected + idle + heat(t, d))
 
 
-def _heat(t: Traits, d: Demands) -> Any:
+def heat(t: Traits, d: Demands) -> Any:
     """Return the share by which a long launch's own power slows it, beyond that of the thriftiest kernel."""
     requests = (d.requests / t.multiply).clip(*USUAL_REQUESTS) - USUAL_REQUESTS[0]
     reads = (t.operand_reads / t.multiply).clip(*USUAL_READS) - USUAL_READS[0]
