@@ -27,6 +27,7 @@ LARGE_CLUSTER_SHARE = 120 / 132  # The driver fits 30 clusters of four on an H10
 DRAM_READ_SHARE = 0.95  # A stream of reads runs a little faster than the copy that gives a chip its bandwidth.
 TILE_CYCLES = 1000  # From a tile's first multiply to the next tile's, however small. Few timings are near it.
 LEAST_GROUP_ROWS = 48  # Hardly any shorter groups were timed, so for those the correction would only guess.
+TIMED_MICROSECONDS = 1300  # Few longer launches were timed, so by twice this the correction counts only half.
 IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
 # Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
 # H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 7%. Instructions of 128 columns,
@@ -72,7 +73,7 @@ def microseconds(t: Traits, s: Sizes, chip: Chip) -> Any:
     fit, d = fitted(), demands(t, s)
     time, shares = bounded(t, s, d, fit.rates)
     correction = fit.correction(shares | features(t, s, d, time)) if fit.is_of(chip) else 0
-    correction = correction * (s.m >= s.is_ragged * LEAST_GROUP_ROWS * s.batch)
+    correction = correction * (s.m >= s.is_ragged * LEAST_GROUP_ROWS * s.batch) / (time / TIMED_MICROSECONDS).clip(1, 2)
     in_turn = TILE_CYCLES * d.rounds / (d.together * (1 + t.hides_stores) * 1000 * s.clock_ghz)
     least = np.maximum(DRAM_READ_SHARE * s.dram_microseconds, in_turn)
     floor = np.log(np.maximum(least, _out_of_step(s, d, time)) + 1e-9)
