@@ -63,7 +63,6 @@ _USUAL = (
         64, {ALONG_ROWS: (128, 96, 64, 48), ALONG_COLUMNS: (160, 128, 96), ALONE: (192, 160, 128, 96, 64, 48, 32)}
     ),
     *_widths(64, {ALONG_ROWS: (64, 32), ALONE: (128, 64, 32)}, lines=2),
-    *_widths(64, {ALONE: (96, 64)}, occupancy=2),
     *_widths(128, {ALONG_ROWS: (176,), ALONE: (208, 176, 144, 112, 96)}, across_d=True),
     *_widths(192, {ALONG_COLUMNS: (176,), ALONE: (176, 160, 144, 112)}, across_d=True),
     *_skinny(64, {1: (8, 16, 32, 64, 96), 2: (8, 16, 32, 64, 96, 128), 4: (8, 16, 32, 64), 8: (16,)}, lines=2),
@@ -88,7 +87,7 @@ _FOR_FUNCTIONS = (
 # A gathered operand is never multicast. A second work-group on the SM has a second producer to gather it.
 _FOR_GATHERING = (
     *_widths(128, {ALONE: (96, 64)}, occupancy=2),
-    *_widths(64, {ALONE: (192, 128)}, occupancy=2),
+    *_widths(64, {ALONE: (192, 128, 96, 64)}, occupancy=2),
     *_widths(128, {ALONE: (64,)}, ping_pong=True),
     *_widths(64, {ALONE: (256, 128)}, ping_pong=True),
     *_widths(128, {ALONE: (192,)}),
@@ -103,7 +102,8 @@ _EVERY = (
     *_widths(256, {**_in_pairs_or_alone(192, 176, 160, 128, 64), SQUARE: (176, 160)}),
     *_widths(64, _in_pairs_or_alone(192, 160, 128, 96, 64, 48, 32)),
     *_widths(64, _in_pairs_or_alone(128, 96, 64, 32), lines=2),
-    *_widths(64, _in_pairs_or_alone(128, 64, 32), occupancy=2),
+    # These win by up to 7% on a few short products, but lose 13% on others that the model cannot tell from those.
+    *_widths(64, _in_pairs_or_alone(128, 96, 64, 32), occupancy=2),
     *_widths(128, {ALONE: (128, 96, 64)}, lines=2),
     *_widths(128, {ALONE: (224, 160, 80)}, across_d=True),
     *_widths(192, _in_pairs_or_alone(160, 112), across_d=True),
