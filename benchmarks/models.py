@@ -262,6 +262,9 @@ ROWS = {
     "llama-8b-train-compiled": Row(training, LLAMA_8B, 1.04, {"compiled": True}),
     "llama-8b-train-fp8": Row(training, LLAMA_8B, 1.25, {"precision": "fp8", "compiled": True}),
     "qwen3-30b-train-eager": Row(training, QWEN_30B, 1.25, {}),
+    # What the products alone gain, without PyTorch's fused norms.
+    "llama-8b-train-eager-products": Row(training, LLAMA_8B, 1.05, {"skip": ["*norm"]}),
+    "qwen3-30b-train-eager-products": Row(training, QWEN_30B, 1.25, {"skip": ["*norm"]}),
     "vit-b-train-compiled": Row(training, VIT_B, 1.05, {"compiled": True}),
     "llama-8b-decode-int4": Row(decoding, LLAMA_8B._replace(batch=1, length=1024), 1.8, {}),
     **{

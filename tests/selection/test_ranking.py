@@ -121,3 +121,12 @@ def test_a_batching_that_the_copy_engine_cannot_serve_is_named_as_the_cause(batc
     problem = dense_problem(64, 64, 128, BF16, batch=2, batching=batching)
     with pytest.raises(Unsupported, match=f"{batching} batching"):
         ranked(problem, target_named("sm_90a"), fixed={"loop": "copy_engine"})
+
+
+def test_pieces_of_f32_are_never_summed_from_the_largest():
+    plain = dense_problem(4096, 4096, 4096, F32)
+    pieces = replace(plain, type=replace(plain.type, pieces="f16x3"))
+    assert ranked(dense_problem(4096, 4096, 4096, BF16), HOPPER)[0].serpentine_k
+    assert not any(solution.serpentine_k for solution in ranked(pieces, HOPPER))
+    with pytest.raises(Unsupported, match="summed from the smallest"):
+        ranked(pieces, HOPPER, fixed={"serpentine_k": True})

@@ -11,7 +11,7 @@ from gemmsmith.runtime.tables import bound, source_of
 
 def picking(device: Device, form: LossForm, tokens: int, block: int, cap: float | None) -> Executable:
     kernels, groups = {"pick": source_of(loss.pick_logits, device.target, form)}, ceil_div(tokens, AUXILIARY_THREADS)
-    counts = {"tokens": tokens, "block": block, "elements": tokens * block}
+    counts = {"tokens": tokens, "block": block, "elements": tokens * block}  # The last only has its range checked.
     return bound(device, kernels, groups, counts, ("squares", "biases", "picked", "offsets"), {"cap": cap or 0.0})
 
 

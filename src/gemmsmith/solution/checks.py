@@ -183,6 +183,11 @@ def _split_refusals(g: Tiling) -> Refusals:
             "drop it where the product is batch-invariant or gathered",
             ["serpentine_k"],
         )
+    if solution.serpentine_k and problem_type.promotes_sums:
+        yield Refusal(
+            "the pieces of f32 are summed from the smallest, so K cannot go backwards; drop serpentine_k",
+            ["serpentine_k"],
+        )
     if solution.stream_k_atomic and not solution.stream_k:
         yield Refusal("stream_k_atomic needs stream_k of 1, 2 or 3", ["stream_k_atomic", "stream_k"])
     if solution.is_atomic and problem_type.batch_invariant:

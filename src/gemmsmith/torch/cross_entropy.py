@@ -86,6 +86,8 @@ def _settings(
         )
     if not isinstance(target, Tensor) or target.dtype not in (torch.int64, torch.int32) or target.shape != x.shape[:-1]:
         raise InvalidInput(f"target must be a tensor of int64 or int32 classes, of shape {tuple(x.shape[:-1])}")
+    if ignore_index != int(ignore_index) or not -(2**63) <= ignore_index < 2**63:
+        raise InvalidInput(f"ignore_index={ignore_index} must be an int64, as the targets are")
     if reduction not in REDUCTIONS:
         raise unknown("reduction", reduction, REDUCTIONS)
     if not 0 <= label_smoothing <= 1:
@@ -94,7 +96,7 @@ def _settings(
         raise InvalidInput(f"soft_cap={soft_cap} must be a positive number; for no cap, pass None")
     needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
     cap = None if soft_cap is None else float(soft_cap)
-    return ignore_index, reduction, float(label_smoothing), cap, *needs
+    return int(ignore_index), reduction, float(label_smoothing), cap, *needs
 
 
 def _rows_and_targets(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -158,7 +158,10 @@ class _Tape:
 
 
 def replayed(run: Callable[..., list[Any]], inputs: Tensors, *settings: Hashable) -> list[Any]:
-    """Call `run(launcher, *inputs, *settings)`, which gives new dense tensors and never looks at the inputs' values."""
+    """Call `run(launcher, *inputs, *settings)`, which never looks at the inputs' values.
+
+    It gives new dense tensors. Its launches may also write inputs that autograd does not watch.
+    """
     multiplied_as = precision(inputs[0])
     key, addresses = [run, multiplied_as, *settings], []
     try:

@@ -98,9 +98,11 @@ def _subtracts_afterwards(chunk: Chunk, settings: Settings) -> bool:
     return chunk.matrix is not None and settings.smoothing > 0 and not _takes_two_products(chunk, settings)
 
 
-def _losses(on: Launcher, x: Tensor, *given: Any) -> list[Tensor]:
+def _fill(on: Launcher, *given: Any) -> list[Tensor]:
+    """Write a chunk's arrays, which come first. The `own` parameters are those of each token's class."""
     *arrays, weight, bias, classes, own_weights, own_biases, settings = given
-    chunk, tokens = Chunk(x, *arrays), len(x)
+    chunk = Chunk(*arrays)
+    x, tokens = chunk.x, len(chunk.x)
     _, smoothing, cap = settings
     picked, offsets, sums = (on.empty(chunk.losses, (tokens,)) for _ in range(3))
     form = LossForm(dtype_named(sums.dtype), type_of(chunk.matrix), bias is not None, cap is not None, smoothing > 0)
@@ -189,9 +191,9 @@ class Head:
         biases = None if self.bias is None else self.bias.index_select(0, classes).to(chunk.losses.dtype)
         tensors = *chunk, self.weight, self.bias, classes, self.weight.index_select(0, classes), biases
         if _subtracts_afterwards(chunk, self.settings):  # PyTorch does that, so it cannot be replayed.
-            _losses(Launcher(precision(chunk.x)), *tensors, self.settings)
+            _fill(Launcher(precision(chunk.x)), *tensors, self.settings)
         else:
-            replayed(_losses, tensors, self.settings)
+            replayed(_fill, tensors, self.settings)
 
     def add_gradients(
         self,

@@ -33,6 +33,11 @@ class AsGemma(Norm):
         ).type_as(x)
 
 
+class WithKeywords(Norm):
+    def forward(self, x):
+        return x * torch.rsqrt(input=torch.square(input=x).mean(-1, keepdim=True) + self.eps) * self.weight
+
+
 class OverColumns(Norm):
     def forward(self, x):
         return x * torch.rsqrt(x.square().mean(-2, keepdim=True) + self.eps) * self.weight
@@ -110,6 +115,10 @@ def test_the_authors_code_runs_where_the_result_would_differ():
     assert is_fused(norm, x)
     assert is_fused(pickle.loads(pickle.dumps(norm)), x)
     assert not any(is_fused(norm, other) for other in (x.bfloat16(), x.transpose(0, 1), x[..., :1].contiguous()))
+    keywords = swapped(WithKeywords().bfloat16())
+    assert is_fused(keywords, x.bfloat16())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not is_fused(keywords, x.bfloat16())
     norm.eps = 4.0
     assert torch.equal(norm(x), AsLlama.forward(norm, x))
     assert type(swapped(AsLlama(), skip=["norm"])) is AsLlama

@@ -53,7 +53,7 @@ def _tensor_maps(
     for part, places, row_bytes in output_boxes(g):
         length = row_bytes // g.kernel_type.tensors[part.partition(".")[0]].dtype.bytes
         maps[f"{part}.map{places}"] = own = described(
-            part, *(STORE_ROWS, length) if g.turns_boxes else (length, STORE_ROWS)
+            part, *(STORE_ROWS, length) if g.transposes_boxes else (length, STORE_ROWS)
         )
         if g.kernel_type.ragged_axis == "m":  # Grouped kernels that release 0.1.0 built take the plain one.
             maps[output_descriptor(g, part, places)] = with_movable_end(own)

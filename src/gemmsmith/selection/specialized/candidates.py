@@ -118,7 +118,8 @@ _EVERY = (
 
 
 def fixes_shape(fixed: Mapping[str, Any]) -> bool:
-    return any(name.startswith(("tile", "workers", "cluster", "instruction", "ping", "swap")) for name in fixed)
+    names = (name for name, value in fixed.items() if name != "tile_rows" or value)
+    return any(name.startswith(("tile", "workers", "cluster", "instruction", "ping", "swap")) for name in names)
 
 
 def specialized_candidates(
@@ -192,10 +193,10 @@ def ring_fields(problem_type: ProblemType, bits: int) -> Fields:
     return shape
 
 
-def _turns_back(problem_type: ProblemType, form: Form) -> bool:
+def _walks_k_both_ways(problem_type: ProblemType, form: Form) -> bool:
     """Large products read 15% less from DRAM with `serpentine_k`. On an H100 at its power limit that gained 0.5%."""
     is_plain = not (problem_type.is_encoded or problem_type.contraction or problem_type.gathered)
-    is_free = not (problem_type.batch_invariant or problem_type.ragged_axis)
+    is_free = not (problem_type.batch_invariant or problem_type.promotes_sums or problem_type.ragged_axis)
     return is_plain and is_free and form.rows * form.columns > HOLDING_AREA and not form.varies
 
 
@@ -234,7 +235,7 @@ def _variations(
         can_warm = fixed.get("dependent_launch", True) and set(fixed.get("evict_first", "ab")) & set("ab")
         if form.occupancy == 1 and can_warm and not problem_type.ragged_axis:
             shape["warm_chunks"] = 3
-    if _turns_back(problem_type, form) and shape["persistent"] and fixed.get("persistent", True):
+    if _walks_k_both_ways(problem_type, form) and shape["persistent"] and fixed.get("persistent", True):
         shape["serpentine_k"] = True
     stores = _stores(problem_type, form, swap)
     if form.varies:

@@ -16,7 +16,7 @@ from gemmsmith.selection.tile_order import NEIGHBOURS, patch_height, shared_requ
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.stores import STORE_ROWS
-from gemmsmith.solution.specialized.varying_rows import MOST_STAGES
+from gemmsmith.solution.specialized.varying_rows import MOST_VARYING_STAGES
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
 
@@ -86,7 +86,7 @@ def with_rows(t: Traits, rows: Any) -> Traits:
         **{name: getattr(t, name) * share for name in ("multiply", "bytes_a", "stored", "unstaged")},
         tile_m=rows,
         operand_reads=t.operand_reads * (_INSTRUCTION_ROWS + rows) / (_INSTRUCTION_ROWS + t.tile_m),
-        stages=np.minimum(t.ring // (t.bytes_a * share + t.bytes_b), MOST_STAGES),
+        stages=np.minimum(t.ring // (t.bytes_a * share + t.bytes_b), MOST_VARYING_STAGES),
     )
 
 
@@ -133,7 +133,7 @@ def _narrow_boxes(g: SpecializedGeometry) -> float:
     """Return the runs in which 64 neighbouring results are stored."""
     if not g.bulk_outputs:
         return 64 / math.gcd(64, g.instruction.n)
-    return 64 / STORE_ROWS if g.turns_boxes else len(g.box_columns) * 64 / g.store_span
+    return 64 / STORE_ROWS if g.transposes_boxes else len(g.box_columns) * 64 / g.store_span
 
 
 def _unstaged_inputs(g: SpecializedGeometry) -> list[str]:

@@ -226,8 +226,8 @@ def _bulk_store_refusals(g: SpecializedGeometry) -> Refusals:
             ["store"],
         )
     along = kernel_type.d.fastest
-    if g.turns_boxes:
-        yield from _turned_box_refusals(g)
+    if g.transposes_boxes:
+        yield from _transposed_box_refusals(g)
     for name in g.bulk_outputs:
         tensor = kernel_type.outputs[name]
         if tensor.fastest != along or tensor.align < 16 or tensor.strided or tensor.backwards:
@@ -244,7 +244,7 @@ def _bulk_store_refusals(g: SpecializedGeometry) -> Refusals:
             yield Refusal(f"store=bulk needs rows of at least 16 bytes of {name}; use store=direct", ["store"])
 
 
-def _turned_box_refusals(g: SpecializedGeometry) -> Refusals:
+def _transposed_box_refusals(g: SpecializedGeometry) -> Refusals:
     kernel_type = g.kernel_type
     are_halves = all(kernel_type.outputs[name].dtype.bits == 16 for name in g.bulk_outputs)
     is_paired = any(kernel_type.epilogue.program.columns_of(name).parts > 1 for name in g.bulk_outputs)

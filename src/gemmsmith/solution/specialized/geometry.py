@@ -251,7 +251,7 @@ class SpecializedGeometry(StoreGeometry):
     @property
     def stage_slots(self) -> int:
         """The most stages that any launch has."""
-        return varying_rows.MOST_STAGES if self.solution.tile_rows and not self.solution.stages else self.stages
+        return varying_rows.MOST_VARYING_STAGES if self.solution.tile_rows and not self.solution.stages else self.stages
 
     @property
     def ring_bytes(self) -> int:

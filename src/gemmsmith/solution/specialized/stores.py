@@ -53,7 +53,7 @@ class StoreGeometry(Tiling):
         return "nm" if self.solution.swap else "mn"
 
     @property
-    def turns_boxes(self) -> bool:
+    def transposes_boxes(self) -> bool:
         """Whether a wave's rows lie along D's contiguous axis. `stmatrix` then writes each box transposed."""
         return self.solution.store == "bulk" and self.kernel_type.d.fastest == self.store_axes[0]
 
@@ -89,7 +89,7 @@ class StoreGeometry(Tiling):
     def box_columns(self) -> list[int]:
         """The boxes in which an instruction tile is stored, side by side: 176 places are 64, 64, 32 and 16."""
         whole, rest = divmod(self.store_span, self.store_columns)
-        if self.turns_boxes:  # Places are then the lines of a box, of which there may be any number.
+        if self.transposes_boxes:  # Places are then the lines of a box, of which there may be any number.
             return [self.store_columns] * whole + [rest] * bool(rest)
         return [self.store_columns] * whole + [columns for columns in (128, 64, 32, 16, 8, 4) if rest & columns]
 
@@ -138,7 +138,7 @@ class StoreGeometry(Tiling):
     def _stageable_inputs(self) -> list[tuple[str, int]]:
         """Each tensor and part whose runs of eight places are vectors, and lie as a matrix load deals them."""
         program, found = self.kernel_type.epilogue.program, list[tuple[str, int]]()
-        for name, tensor in program.inputs.items() if self.pair_step % 8 == 0 and not self.turns_boxes else ():
+        for name, tensor in program.inputs.items() if self.pair_step % 8 == 0 and not self.transposes_boxes else ():
             columns, is_plain = program.columns_of(name), tensor == Tensor(tensor.dtype, self.kernel_type.d.axes)
             is_plain &= not self.kernel_type.contraction
             has_policy = name == "c" and self.solution.cache_c  # Copies take none.

@@ -14,7 +14,7 @@ from gemmsmith.solution.specialized.boxes import LINE_BYTES
 if TYPE_CHECKING:
     from gemmsmith.solution.specialized.geometry import SpecializedGeometry
 
-MOST_STAGES = 8  # Each has two signals, which are set up before the first load.
+MOST_VARYING_STAGES = 8  # Each has two signals, which are set up before the first load.
 
 
 def varying_rows_refusals(g: "SpecializedGeometry") -> Refusals:
@@ -24,17 +24,17 @@ def varying_rows_refusals(g: "SpecializedGeometry") -> Refusals:
     is_undivided = solution.split_k == solution.cluster_k == 1 and not solution.stream_k
     spans_results = epilogue.program.reductions or any(sink.blocks for sink in epilogue.program.sinks.values())
     needs = {
-        f"at most tile_m={solution.tile_m} rows": solution.tile_rows <= solution.tile_m,
-        "swap=True, and one instruction across tile_m": solution.swap and g.instruction.n == solution.tile_m,
         "one product or a strided batch": kernel_type.batching in ("single", "strided"),
         "plain operands, whose sums stay in the instruction": is_plain,
         "floating-point operands, which have an instruction for every height": kernel_type.acc_type.kind != "int",
         "A contiguous along K, and D along N": kernel_type.a.fastest == "k" and kernel_type.d.fastest == "n",
+        "an epilogue that neither reduces nor quantises": not spans_results,
+        f"at most tile_m={solution.tile_m} rows": solution.tile_rows <= solution.tile_m,
+        "swap=True, and one instruction across tile_m": solution.swap and g.instruction.n == solution.tile_m,
         f"a tile_k of {LINE_BYTES} bytes": g.boxes("a").columns == 1,
         "cluster_n=1": solution.cluster_n == 1,
         "store_in_loop=False": not solution.store_in_loop,
         "an undivided K": is_undivided,
-        "an epilogue that neither reduces nor quantises": not spans_results,
     }
     for need, is_met in needs.items():
         if not is_met:

@@ -30,7 +30,7 @@ def norm_in(graph: Graph) -> Norm | None:
     gains = [each for each in factors if each is not x and each not in roots]
     if len(factors) != 3 or len(roots) != 1 or len(gains) != 1:
         return None
-    mean, eps = _without_constant(roots[0].args[0])
+    mean, eps = _without_constant(argument(roots[0], 0, "input"))
     weight, added = _without_constant(gains[0])
     is_vector = isinstance(weight, Node) and weight.op == "get_attr" and example(weight).ndim == 1
     return Norm(weight.target, eps, added == 1) if is_vector and added in (0, 1) and _is_mean_square(mean, x) else None
@@ -62,7 +62,7 @@ def _factors(node: Any) -> list[Any]:
     if operation(node) == "mul" and not node.kwargs:
         return [factor for each in node.args for factor in _factors(each)]
     if operation(node) == "square" or (operation(node) == "pow" and node.args[1:] == (2,)):
-        return _factors(node.args[0]) * 2
+        return _factors(argument(node, 0, "input")) * 2
     return [node]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gemmsmith.torch.fusion.norms import Norm, norm_in
+from gemmsmith.torch.modes import autocast_type
 from gemmsmith.torch.routes import UNFUSED, route
 from gemmsmith.torch.swapping.classes import replacement, stock_class
 from gemmsmith.torch.swapping.facts import Facts
@@ -63,14 +64,18 @@ def _forward_for(stock: Any) -> Callable[..., Any]:
 
 
 def _suit(x: Any, weight: Tensor) -> bool:
-    """The fused result is contiguous, where the author's would keep the strides of x."""
+    """The fused result is contiguous, where the author's would keep the strides of x.
+
+    Autocast widens some steps of a 16-bit norm, so the type of the author's result then depends on their casts.
+    """
     if not isinstance(x, Tensor) or route((x, weight)) is UNFUSED:
         return False
-    return x.dtype is weight.dtype and x.dtype in _TYPES and x.shape[-1:] == weight.shape != () and x.is_contiguous()
+    types = _TYPES if autocast_type(x) is None else (torch.float32,)
+    return x.dtype is weight.dtype and x.dtype in types and x.shape[-1:] == weight.shape != () and x.is_contiguous()
 
 
 def _normalised(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
-    """In 16 bits, 1 + weight would lose most of a small weight. Autocast may widen the result too."""
+    """In 16 bits, 1 + weight would lose most of a small weight."""
     if norm.adds_one:
         return functional.rms_norm(x.float(), weight.shape, weight.float() + 1, norm.eps).to(x.dtype)
-    return functional.rms_norm(x, weight.shape, weight, norm.eps).to(x.dtype)
+    return functional.rms_norm(x, weight.shape, weight, norm.eps)

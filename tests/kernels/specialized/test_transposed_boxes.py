@@ -9,7 +9,15 @@ from gemmsmith.runtime import open_device, prepare
 from gemmsmith.runtime.host import check, sample_call
 
 DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
-TURNED = {"loop": "copy_engine", "store": "bulk", "swap": True, "tile_m": 112, "tile_n": 64, "stream_k": 0, "grid": 2}
+TRANSPOSED = {
+    "loop": "copy_engine",
+    "store": "bulk",
+    "swap": True,
+    "tile_m": 112,
+    "tile_n": 64,
+    "stream_k": 0,
+    "grid": 2,
+}
 WITH_INPUTS = Epilogue(c=Tensor(BF16, "mn"), bias=Tensor(BF16, "n"))
 CASES = {
     "both edges": (dense_problem(133, 88, 72, BF16), {}),
@@ -26,8 +34,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_result_lands_in_its_own_place(device, name):
     problem, fixed = CASES[name]
-    prepared = prepare(problem, open_device("sm_90a", device), fixed=TURNED | fixed)
-    assert prepared.geometry.turns_boxes
+    prepared = prepare(problem, open_device("sm_90a", device), fixed=TRANSPOSED | fixed)
+    assert prepared.geometry.transposes_boxes
     assert check(prepared, sample_call(problem, integers=True)) == []
 
 
@@ -36,5 +44,7 @@ def test_it_is_refused_where_stmatrix_cannot_turn_them(options):
     one_worker = {"workers_m": 1, "workers_n": 1, "cluster_k": 1}
     with pytest.raises(Unsupported, match="transposes its boxes"):
         prepare(
-            dense_problem(256, 256, 256, BF16, **options), open_device("sm_90a", "emulator"), fixed=TURNED | one_worker
+            dense_problem(256, 256, 256, BF16, **options),
+            open_device("sm_90a", "emulator"),
+            fixed=TRANSPOSED | one_worker,
         )
