@@ -119,7 +119,10 @@ def test_repeated_calls_on_tensors_tell_their_operands_apart(device):
         x, w = (torch.from_numpy(small(rows, 64)).to(device) * 2**shift for rows, shift in ((16, 1), (8, 3)))
         a, b = (quantize(x, format), quantize(w, format)) if format else (x, w)
         assert_array_equal(matmul(a, b.T, **options).cpu(), plain(x) @ plain(w).T)
-    assert [len(found) for found in ROUTINES.shortcuts.values()] == [2]
+    of_products = [
+        found for found in ROUTINES.shortcuts.values() if isinstance(found, list)
+    ]  # Quantisers are there too.
+    assert [len(found) for found in of_products] == [2]
 
 
 @pytest.mark.gpu

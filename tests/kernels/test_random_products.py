@@ -47,8 +47,8 @@ def test_any_size_layout_stride_and_alignment(device, seed):
 @pytest.mark.parametrize("form", HOPPER_FORMS)
 def test_every_form_of_the_copy_engine_loop(device, form):
     fixed = {**(COPY_ENGINE if device.is_emulated else {"loop": "copy_engine"}), **HOPPER_FORMS[form]}
-    batchings = ("strided", "single") if "stream_k" in fixed else ("strided", "ragged_m")
-    for types, batching in list(zip(("bf16", "e4m3"), batchings, strict=True))[: 1 if device.is_emulated else 2]:
+    second = ("f16", "single") if "tile_rows" in fixed else ("e4m3", "single" if "stream_k" in fixed else "ragged_m")
+    for types, batching in [("bf16", "strided"), second][: 1 if device.is_emulated else 2]:
         check(
             Family.first_buildable(f"{form} {types}", device, types=types, batching=batching, aligned=True, fixed=fixed)
         )

@@ -375,6 +375,8 @@ class Family:
             changes["grid"] = solution.cluster * chance.pick(
                 1, 2, 3, 5, *(() if self.device.is_emulated else (0, 0, 17))
             )
+        if solution.tile_rows:
+            changes["tile_rows"] = 8 * chance.randint(1, solution.tile_m // 8)
         if solution.stream_k > 1:
             changes["stream_k_rounds"] = chance.pick(0, 1, 2)
         return replace(solution, **changes)
