@@ -41,7 +41,8 @@ def swap(
     """Run the products of `model` on our kernels, in place, and return the model.
 
     Only classes change, so parameters, ties, hooks, optimisers and state dicts stay as they were. A block is fused
-    only where tracing its `forward` has established what it computes. One line says what was taken and what was left.
+    only where tracing its `forward` has established what it computes. So is a spelt-out RMS norm, which gets PyTorch's
+    own fused kernel. One line says what was taken and what was left.
 
     fuse_loss   Fuse the last layer with the model's own cross-entropy. A training step then returns no logits.
     precision   "fp8" multiplies in e4m3 with block scales, forward and backward.
