@@ -197,11 +197,6 @@ class Solution:
         return self.cluster_m * self.cluster_n * self.cluster_k
 
     @property
-    def rows(self) -> int:
-        """The most rows of M that a tile takes."""
-        return self.tile_rows or self.tile_m
-
-    @property
     def is_atomic(self) -> bool:
         return self.stream_k_atomic or (self.split_k > 1 and self.split_algorithm == "SingleBuffer")
 

@@ -77,7 +77,8 @@ def divisor_arguments(name: str, divisor: int) -> list[tuple[str, int]]:
 def schedule(problem: Problem, g: Tiling, resident_groups: int, tiles: int | None = None) -> Schedule:
     """`tiles` overrides the count, for a list of problems."""
     solution, problem = g.solution, g.multiplied(problem)
-    tiles_m, rows = ceil_div(problem.m, solution.rows * solution.cluster_m), solution.tile_m
+    most_rows = solution.tile_rows or solution.tile_m
+    tiles_m, rows = ceil_div(problem.m, most_rows * solution.cluster_m), solution.tile_m
     if solution.tile_rows:  # The rows are dealt evenly among that many tiles.
         rows = round_up(ceil_div(larger(problem.m, 1), larger(tiles_m, 1) * solution.cluster_m), ROW_STEP)
     tiles_n = ceil_div(problem.n, solution.tile_n * solution.cluster_n)
