@@ -144,6 +144,8 @@ def test_disabled_global_reads_move_nothing():
         ({"pad_a": 8, "pad_interval_a": 2048}, "pad_interval_a=2048 .*engine_iterate=a"),
         ({"pad_interval_b": 96}, "pad_interval_b=96 "),
         ({"pad_a": -8}, "pad_a=-8 "),
+        ({"problem": {"layout": "crr"}, "transposing_reads_a": True, "pad_a": 4}, "breaks up.*drop pad_a"),
+        ({"problem": {"layout": "crr"}, "transposing_reads_a": True, "pad_interval_a": 8}, "pad_interval_a"),
         ({"pad_a": 8, "pad_interval_a": -128}, "pad_interval_a=-128 "),
         ({"pad_a": 8, "pad_interval_a": 64, "engine_iterate": "a"}, "pad_interval_a=64 must be whole lines"),
         ({"pad_a": 8, "pad_interval_a": 4096, "engine_iterate": "a", "engine_split": True}, "engine_split cannot"),

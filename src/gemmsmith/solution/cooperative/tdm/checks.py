@@ -111,6 +111,13 @@ def _padding_refusals(g: TdmGeometry, name: str) -> Refusals:
         tiles = [tile for tile in tiles if tile.pad]
     if any(tile.padding and g.slabs(name, tile) for tile in tiles):
         return
+    if not tiles:
+        yield Refusal(
+            f"this padding breaks up the aligned vectors in which {name.upper()} is read; "
+            f"drop {pad_name} and pad_interval_{name}",
+            [pad_name, f"pad_interval_{name}"],
+        )
+        return
     tile = next((tile for tile in tiles if tile.padding), tiles[0])
     if tile.pad and tile.pad not in PAD_BYTES:
         nearest = min(
