@@ -66,7 +66,7 @@ SLIPS = {
         ("}.NaN.f32", "}.f32"),
         ("plain, either_nan)", 'plain, "!" + either_nan)'),
         ("a, b, test)", "b, a, test)"),
-        ("pick << 4 * index", "pick << 3 * index"),
+        ("pick << (4 * index)", "pick << (3 * index)"),
         ("w.name(op.args[-1]), w.name(op.args[0])", "w.name(op.args[0]), w.name(op.args[-1])"),
         ("cvt.rn.{dtype.name}x2.f32", "cvt.rz.{dtype.name}x2.f32"),
         ("[position // 2]", "[position % 2]"),
@@ -86,11 +86,8 @@ SLIPS = {
         ('"    mov.u32 %shared, dynamic_shared;"', '"    mov.u32 %shared, 0;"'),
     ],
     "writer.py": [
-        (">> 32 * word", ">> 16 * word"),
-        (
-            'self.emit("mov.b64", vector(halves), self.name(value))',
-            'self.emit("mov.b64", vector(halves[::-1]), self.name(value))',
-        ),
+        (">> (32 * word)", ">> (16 * word)"),
+        ("vector(halves), register)", "vector(halves[::-1]), register)"),
         ("self.registers(value)[first:]", "self.registers(value)"),
     ],
 }
