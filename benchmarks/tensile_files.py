@@ -127,10 +127,11 @@ def throughput(options, scratch):
     fork = [{"MatrixInstruction": tiles}, {"DepthU": [32, 64]}, {"PrefetchGlobalRead": [1, 2]}]
     fork += [{name: [0, 1]} for name in flags]
     path = scratch / "config.yaml"
-    path.write_text(
-        yaml.safe_dump({"BenchmarkProblems": [[{**HALF, "SwizzleTensorA": True}, {"ForkParameters": fork}]]})
-    )
-    print("Start-up, to the end of a config that needs no kernel:", gemmsmith(scratch, "build", path, "-o", scratch)[1])
+    rejected = [{"MatrixInstruction": tiles[:1]}, {"DepthU": [3]}]
+    path.write_text(yaml.safe_dump({"BenchmarkProblems": [[HALF, {"ForkParameters": rejected}]]}))
+    report, cost = gemmsmith(scratch, "build", path, "-o", scratch)
+    assert not report["built"]
+    print("Start-up, to the end of a config that needs no kernel:", cost)
     path.write_text(yaml.safe_dump({"BenchmarkProblems": [[HALF, {"ForkParameters": fork}]]}))
     print("To the end of one kernel:", gemmsmith(scratch, "build", path, "-o", scratch / "one", "--limit", 1)[1])
     arguments = ("build", path, "-o", scratch / "out", "--limit", options.kernels, "-j", options.jobs)
