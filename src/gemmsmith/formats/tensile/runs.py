@@ -20,10 +20,11 @@ RUN_TAG = "!run"
 
 _WORD = rb"-?[\w.]++"
 _NUMBER = rb"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,24})?"
-_NUMBERS = rb"\[%b(?:, %b)*+\]" % (_NUMBER, _NUMBER)
-_PAIR = rb"\w{1,200}+: (?:%b|\[(?:%b(?:, %b)*+)?\])\r?\n\1(?=\w)" % (_WORD, _WORD, _WORD)
+# Groups are atomic, not possessive, since early releases of Python 3.11 match possessive groups wrongly.
+_NUMBERS = rb"\[%b(?>(?:, %b)*)\]" % (_NUMBER, _NUMBER)
+_PAIR = rb"\w{1,200}+: (?:%b|\[(?:%b(?>(?:, %b)*))?\])\r?\n\1(?=\w)" % (_WORD, _WORD, _WORD)
 _ROW = rb"- - %b\r?\n\1  - %b\r?\n\1(?=- )" % (_NUMBERS, _NUMBERS)
-_RUN = re.compile(rb"^( *+)(?:(?:%b){4,}+|(?:%b){4,}+)" % (_PAIR, _ROW), re.MULTILINE)
+_RUN = re.compile(rb"^( *+)(?:(?>(?:%b){4,})|(?>(?:%b){4,}))" % (_PAIR, _ROW), re.MULTILINE)
 
 
 class Runs:
