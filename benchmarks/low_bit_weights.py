@@ -78,7 +78,8 @@ def humming(t):
 
 
 def weights_only(options):
-    ratios = defaultdict(list)
+    """Return whether every result was right."""
+    ratios, are_right = defaultdict(list), True
     for n in options.outputs:
         w = normal(n, K)
         weights = {"bf16": (cublas, [w.clone() for _ in range(copies_needed(w.nbytes))])}
@@ -100,6 +101,7 @@ def weights_only(options):
             wrong = [
                 name for name in matrices if not is_right(sides[name][1][0]["y"][:256], xs[0][:256], matrices[name])
             ]
+            are_right &= not wrong
             figures = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
             print(f"{m} x {n} x {K}: {figures}{'  WRONG: ' + ', '.join(wrong) if wrong else ''}", flush=True)
             for name in options.formats:
@@ -108,6 +110,7 @@ def weights_only(options):
                     ratios[name, other].append(times[other] / times[name])
     for (name, other), found in ratios.items():
         print(f"{name} over {other}: geometric mean {statistics.geometric_mean(found):.2f}, worst {min(found):.2f}")
+    return are_right
 
 
 def mx_on_both_sides(options, m=8192, n=4096):
@@ -117,6 +120,7 @@ def mx_on_both_sides(options, m=8192, n=4096):
     right = is_right(mx[0]["y"][:256], gemmsmith.dequantize(mx[0]["x"])[:256], gemmsmith.dequantize(mx[0]["w"]))
     print(f"{m} x {n} x {K}: bf16 {times['bf16']:.1f}  mxfp8 on both sides {times['mxfp8']:.1f}", end="  ")
     print(f"{times['bf16'] / times['mxfp8']:.2f}x{'' if right else '  WRONG'}")
+    return right
 
 
 def main():
@@ -133,8 +137,8 @@ def main():
     parser.add_argument("--graph-microseconds", type=float, default=GRAPH_MICROSECONDS)
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds")
-    (mx_on_both_sides if options.mx_both_sides else weights_only)(options)
+    return int(not (mx_on_both_sides if options.mx_both_sides else weights_only)(options))
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -9,7 +9,7 @@ import copy
 from pathlib import Path
 
 import torch
-from models import EXPERTS, NO_DROPOUT, Shape, built, decoder
+from model_shapes import EXPERTS, NO_DROPOUT, Shape, built, decoder
 
 import gemmsmith.torch
 

@@ -17,8 +17,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
+from model_comparisons import LARGEST_ERROR, error
+from model_shapes import LLAMA_8B, built
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import gemmsmith.torch
 
@@ -27,17 +28,8 @@ MEDIAN_TOKENS, SIGMA = 256, 1.0
 
 
 def llama(layers: int):
-    config = LlamaConfig(
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        num_hidden_layers=layers,
-        vocab_size=128256,
-        max_position_embeddings=MAX_TOKENS,
-    )
-    with torch.device("cuda"):
-        return LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
+    config = {**LLAMA_8B.config, "max_position_embeddings": MAX_TOKENS}
+    return built(LLAMA_8B._replace(layers=layers, config=config))[0].eval()
 
 
 def measure(layers: int, prompts: int, cache: str) -> float | None:
@@ -63,13 +55,13 @@ def measure(layers: int, prompts: int, cache: str) -> float | None:
             return None
         prefill(ours, ids)
         lengths = np.random.default_rng(0).lognormal(np.log(MEDIAN_TOKENS), SIGMA, prompts).clip(1, MAX_TOKENS)
-        seconds, worst = {stock: [], ours: []}, 0.0
+        seconds, errors = {stock: [], ours: []}, []
         for index, length in enumerate(lengths.astype(int)):
             results = {}
             for model in (stock, ours) if index % 2 else (ours, stock):
                 taken, results[model] = prefill(model, ids[:, :length])
                 seconds[model].append(taken)
-            worst = max(worst, float((results[ours] - results[stock]).float().norm() / results[stock].float().norm()))
+            errors.append(error(results[ours], results[stock]))
     print(
         f"{torch.cuda.get_device_name()}, {layers} layers, {prompts} prompts, {len(set(lengths.astype(int)))} lengths"
     )
@@ -78,7 +70,8 @@ def measure(layers: int, prompts: int, cache: str) -> float | None:
         print(f"{name:6} total {sum(seconds[model]):.3f} s, median {median:.2f} ms, p99 {p99:.2f} ms")
     p99_ratio = np.percentile(seconds[ours], 99) / np.percentile(seconds[stock], 99)
     print(f"speed {sum(seconds[stock]) / sum(seconds[ours]):.3f}x; p99 is {p99_ratio:.2f} of stock's")
-    print(f"the logits differ by at most {worst:.4f} of their norm", flush=True)
+    print(f"the logits differ by at most {np.max(errors):.4f} of their norm", flush=True)
+    assert np.max(errors) <= LARGEST_ERROR
     return sum(seconds[stock]) / sum(seconds[ours])
 
 

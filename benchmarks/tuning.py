@@ -3,7 +3,7 @@
     python benchmarks/tuning.py [--budget SECONDS] [--exhaustive-budget SECONDS]
 
 Targets: 33 language-model shapes in under 3 minutes, and five of them within 2% of the best of every
-candidate that the candidates offer. The two winners are compared in a fresh, interleaved timing.
+candidate. The two winners are compared in a fresh, interleaved timing.
 """
 
 import argparse
