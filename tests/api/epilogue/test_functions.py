@@ -1,6 +1,8 @@
 """What users write with `epilogue=`. Each function is its own reference."""
 
 import math
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -189,6 +191,26 @@ def test_a_function_is_traced_again_when_what_it_sees_has_changed():
     assert identity_of(swiglu) == identity_of(swiglu)
     with pytest.raises(Changeable):
         identity_of(lambda acc: acc + settings["shift"])
+
+
+def test_a_function_is_traced_again_when_a_module_that_it_imports_has_changed(monkeypatch):
+    def function(acc):
+        from model_settings import FACTOR
+
+        return acc * FACTOR
+
+    a, b = whole(3, 16), whole(16, 4)
+    for factor in (2, 3):
+        monkeypatch.setitem(sys.modules, "model_settings", SimpleNamespace(FACTOR=factor))
+        assert_array_equal(gemmsmith.matmul(a, b, epilogue=function, **SMALL), wide(a) @ wide(b) * factor)
+
+
+def test_a_value_that_is_rounded_and_then_stored_in_f64_stays_rounded():
+    def function(acc):
+        return (acc + 2.0**-16).astype(np.float16).astype(np.float64)
+
+    a, b = whole(3, 16), whole(16, 4)
+    assert_array_equal(gemmsmith.matmul(a, b, epilogue=function, **SMALL), function(wide(a) @ wide(b)))
 
 
 def test_a_bad_index_that_the_host_cannot_see_gives_nan():

@@ -5,6 +5,7 @@ where all of it is immutable: numbers, strings, other such functions, and the li
 sees anything else, such as an attribute of `self`, is traced on every call.
 """
 
+import dis
 import functools
 from collections.abc import Hashable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -24,6 +25,9 @@ class Changeable(Exception):
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
+    """List the names that it may look up. A module that it imports for itself is among no globals, and may change."""
+    if any(each.opname == "IMPORT_NAME" and not _is_library(each.argval) for each in dis.get_instructions(code)):
+        raise Changeable
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _global_names(constant))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 

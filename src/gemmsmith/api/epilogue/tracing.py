@@ -167,8 +167,8 @@ def _read(reading: Reading, call: Call, results: Sequence[Traced | Quantizing], 
             blocks = Blocks(result.block, SCALE_NAMES[position])
             outputs.append(Output(name, steps.add(parts), columns, blocks))
             described.append(Result(name, values.shape, axes, result.dtype, placement, result.format, blocks.scales))
-        else:  # The store rounds to the type of a last `astype` anyway.
-            parts = tuple(part.args[0] if values.cast and part.op in ROUNDINGS else part for part in parts)
+        else:
+            parts = tuple(_before_rounding(part, values.cast) for part in parts)
             outputs.append(Output(name, steps.add(parts), columns))
             described.append(Result(name, values.shape, axes, values.cast, placement))
     reduced = [
@@ -192,6 +192,11 @@ def _read(reading: Reading, call: Call, results: Sequence[Traced | Quantizing], 
     placements = tuple((name, use.placement) for name, use in uses.items())
     picks = tuple(pick for pick in call.picks if pick.argument in uses)
     return Trace(function, placements, tuple(described), is_tuple, tuple(call.sizes.items()), picks)
+
+
+def _before_rounding(value: Expr, stored: DType | None) -> Expr:
+    """Leave out a last rounding to the type that is stored, since the store does that anyway."""
+    return value.args[0] if stored and ROUNDINGS.get(value.op) is stored else value
 
 
 def _parts(reading: Reading, result: Traced, axes: str) -> tuple[Columns, tuple[Expr, ...]]:
