@@ -97,6 +97,27 @@ def test_groups_have_gradients_and_zero_the_rows_past_them(where):
     assert_same(gradients(ours, *given), gradients(expected, *given))
 
 
+def test_only_rows_are_zeroed_past_the_groups_whatever_the_results_shapes(where):
+    def function(acc):
+        return acc[None], (acc + 1).sum(0)
+
+    a, b = arrays((32, 32), (2, 32, 32))
+    ours = jax.jit(lambda a, b: gemmsmith.grouped_matmul(a, b, [5, 13], epilogue=function, **where))
+    written = jnp.concatenate([a[:5] @ b[0], a[5:13] @ b[1]])
+    assert_same(ours(a, b), (jnp.pad(written, ((0, 19), (0, 0)))[None], (written + 1).sum(0, dtype="f4")))
+    with pytest.raises(gemmsmith.Error, match="reduction over the rows of groups"):
+        gradients(ours, a, b)
+
+
+@pytest.mark.parametrize("beta", [1, 0])
+def test_c_is_read_under_grad_as_the_kernel_reads_it(where, beta):
+    """With as many groups as rows, c has the shape of a bias for each group."""
+    a, b, c = arrays((2, 32), (2, 32, 32), (2, 32))
+    given = c if beta else c * jnp.nan
+    found, _ = jax.vjp(lambda a: gemmsmith.grouped_matmul(a, b, [2, 2], c=given, beta=beta, **where), a)
+    assert_same(found, a @ b[0] + beta * c)
+
+
 def test_an_epilogue_with_two_results_runs_and_has_gradients(where):
     def gated(acc, *, h):
         gate, up = np.split(acc, 2, axis=-1)
@@ -121,6 +142,8 @@ def test_a_quantized_weight_is_a_tree_of_arrays(where):
     found = jax.jit(lambda x, weight: gemmsmith.matmul(x, weight.T, out_dtype="f32", **where))(x, on_device)
     assert_allclose(found, np.float32(x) @ np.float32(gemmsmith.dequantize(weight)).T, atol=0.05)
     assert_array_equal(jax.tree.map(lambda each: each[None], on_device).shape, (1, 32, 128))
+    jax.make_jaxpr(lambda: on_device.T.data)()
+    assert_array_equal(on_device.T.data, weight.data.T)  # Nothing of that trace was kept.
 
 
 @pytest.mark.parametrize(

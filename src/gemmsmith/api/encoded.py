@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from gemmsmith.api.operators import is_watched
+from gemmsmith.api.arrays.registry import is_traced_by_jax
+from gemmsmith.api.operators import is_transforming, is_watched
 from gemmsmith.api.options import Arguments
 from gemmsmith.errors import InvalidInput
 
@@ -22,6 +23,7 @@ class Encoded:
     _fields: ClassVar[tuple[str, ...]]  # All that the constructor takes, but for the axis.
     axis: int
     shape: tuple[int, ...]  # Of the matrix that it stands for.
+    _kept_turned: Self | None = None
 
     @property
     def ndim(self) -> int:
@@ -50,16 +52,19 @@ class Encoded:
     @property
     def mT(self) -> Self:
         """With the last two axes exchanged. It shares memory with this one."""
-        return self._turned() if is_watched(self) else self._kept_turned
+        return self._turned() if is_watched(self) else self._kept_turned or self._turned_and_kept()
 
     def _turned(self) -> Self:
         fields = {name: getattr(self, name) for name in self._fields}
         arrays = {name: fields[name].swapaxes(-1, -2) for name in self._arrays if fields[name] is not None}
         return self._unchecked({**fields, **arrays}, -3 - self.axis)
 
-    @cached_property
-    def _kept_turned(self) -> Self:
-        return self._turned()
+    def _turned_and_kept(self) -> Self:
+        """Keep the transpose for later calls, unless its arrays belong to a trace, which they must not outlive."""
+        turned = self._turned()
+        if not (is_transforming() or is_traced_by_jax(stored_array(turned))):
+            object.__setattr__(self, "_kept_turned", turned)
+        return turned
 
     @property
     def T(self) -> Self:

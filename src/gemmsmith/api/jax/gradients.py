@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from gemmsmith.api.encoded import Encoded
+from gemmsmith.api.epilogue.tracing import Trace
 from gemmsmith.api.jax.batching import batchable
 from gemmsmith.api.jax.calls import Arrays, Call, Letters, taken_apart
 from gemmsmith.api.jax.launching import operation, zeroed_past_groups
 from gemmsmith.api.jax.numpy_functions import in_jax
 from gemmsmith.api.options import Arguments
 from gemmsmith.api.rows import row_axis
+from gemmsmith.api.shapes import MATRICES
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem.epilogue.expression import ROUNDINGS, evaluate
 
@@ -65,6 +67,16 @@ def _check_differentiable(call: Call, a: Any, b: Any) -> None:
         raise Unsupported("stochastic rounding has no derivative; drop it, or use jax.lax.stop_gradient")
 
 
+def _check_epilogue(trace: Trace, ragged_axis: str) -> None:
+    if any(result.format for result in trace.results):
+        raise Unsupported("quantizing has no derivative; return the values, or use jax.lax.stop_gradient")
+    if ragged_axis == "m" and any(result.axes == "n" for result in trace.results):
+        raise Unsupported(
+            "JAX cannot differentiate a reduction over the rows of groups, which leaves out those past the last; "
+            "return the matrix, and reduce it outside"
+        )
+
+
 def _gathered(call: Call, arrays: Arrays) -> tuple[Call, Arrays]:
     """Give the same call on a copy of the rows, whose gradient JAX scatters back."""
     options, arrays = dict(call.options), dict(arrays)
@@ -80,8 +92,8 @@ def _unfused(call: Call, arrays: Arrays) -> Any:
     a, b, options = arrays["a"], arrays["b"], call.options
     _check_differentiable(call, a, b)
     planned, flat = operation(call, arrays)
-    if "epilogue" in options and any(result.format for result in flat["epilogue"].trace.results):
-        raise Unsupported("quantizing has no derivative; return the values, or use jax.lax.stop_gradient")
+    if "epilogue" in options:
+        _check_epilogue(flat["epilogue"].trace, planned.likely.product.type.ragged_axis)
     problem_type, scalars = planned.likely.product.type, planned.scalars
     epilogue, wide = problem_type.epilogue, problem_type.compute_type.numpy
     inputs = {name: array for name, array in arrays.items() if name not in ("a", "b", "offsets", "epilogue_args")}
@@ -93,32 +105,32 @@ def _unfused(call: Call, arrays: Arrays) -> Any:
     if is_bare:
         return values["acc"]
     for name, array in inputs.items():
-        values[name] = _for_each_row(array, arrays, problem_type.ragged_axis).astype(wide)
+        is_by_group = problem_type.ragged_axis == "m" and name not in MATRICES
+        values[name] = (_for_each_row(array, arrays) if is_by_group else array).astype(wide)
     for name in set(epilogue.scalars) & {"alpha", "beta", "activation_a", "activation_b"}:
         values[name] = scalars[name] + 1j * scalars[f"{name}.imag"] if wide.kind == "c" else scalars[name]
+    for factor, name in (("alpha", "acc"), ("beta", "c")):
+        if values.get(factor) == 0:  # The kernel does not read it, so it may hold NaN.
+            values[name] = jnp.zeros_like(values[name])
     if "epilogue" in options:
         acc = evaluate(epilogue.biased_sum, values, _apply)
         results = in_jax(options["epilogue"], acc, call.arguments(arrays).get("epilogue_args", {}))
     else:
         results = evaluate(epilogue.program_with(int(scalars["activation"])).sinks["d"].parts[0], values, _apply)
     wanted = planned.likely.result(planned.results)
-    return jax.tree.map(lambda like, result: _written(result.astype(like.dtype), arrays), wanted, results)
+    results = jax.tree.map(lambda like, result: result.astype(like.dtype), wanted, results)
+    return zeroed_past_groups(results, planned.likely, arrays.get("offsets"))
 
 
-def _for_each_row(array: Any, arrays: Arrays, ragged_axis: str) -> Any:
+def _for_each_row(array: Any, arrays: Arrays) -> Any:
     """Give each row the vector of its group, if the groups have their own."""
-    if ragged_axis != "m" or array.ndim < 2:
+    if array.ndim < 2:
         return array
     rows, groups = len(arrays["a"]), len(arrays["offsets"])
     if len(array) != groups or (array.ndim == 2 and groups == rows and array.shape[1] == 1):
         return array
     group = jnp.searchsorted(arrays["offsets"], jnp.arange(rows), side="right").clip(None, groups - 1)
     return array.reshape(groups, -1)[group]
-
-
-def _written(result: Any, arrays: Arrays) -> Any:
-    is_forward_grouped = "offsets" in arrays and arrays["b"].ndim == 3
-    return zeroed_past_groups(result, arrays["offsets"], len(arrays["a"])) if is_forward_grouped else result
 
 
 _fused: Any = jax.custom_vjp(batchable, nondiff_argnums=(0,))

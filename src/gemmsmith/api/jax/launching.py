@@ -16,7 +16,8 @@ from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.dispatch.routine import Routine
 from gemmsmith.api.encoded import parts_of, turned_shape
 from gemmsmith.api.epilogue.arguments import flattened
-from gemmsmith.api.epilogue.routine import routine_type
+from gemmsmith.api.epilogue.routine import FusedRoutine, routine_type
+from gemmsmith.api.epilogue.tracing import Result
 from gemmsmith.api.jax.calls import Arrays, Call
 from gemmsmith.api.options import ROLES, Arguments
 from gemmsmith.arithmetic import round_up
@@ -90,16 +91,35 @@ def launch(call: Call, arrays: Arrays) -> Any:
         # XLA may then replay it with no Python. Counters belong to a captured graph, which XLA copies and updates.
         command_buffer_compatible=not launches.counter_bytes,
     )(*(arguments[name] for name in planned.names))
-    named = dict(zip(routine.to_allocate, made, strict=True))
-    if routine.product.type.ragged_axis == "m":
-        offsets, rows = arguments["offsets"], routine.dimensions[0]
-        named = {name: zeroed_past_groups(array, offsets, rows) for name, array in named.items()}
-    return routine.result(named)
+    results = routine.result(dict(zip(routine.to_allocate, made, strict=True)))
+    return zeroed_past_groups(results, routine, arguments.get("offsets"))
 
 
-def zeroed_past_groups(array: Any, offsets: Any, rows: int) -> Any:
-    """No group writes the rows past the last offset, and in JAX no value may be undefined."""
-    if array.shape[:1] != (rows,):
+def zeroed_past_groups(results: Any, routine: Routine, offsets: Any) -> Any:
+    """Zero the rows past the last offset. No group writes them, and in JAX no value may be undefined."""
+    if routine.product.type.ragged_axis != "m":
+        return results
+    is_written = jnp.arange(routine.dimensions[0]) < jnp.max(offsets, initial=0)
+    if not isinstance(routine, FusedRoutine):
+        return _filled(results, is_written, 0, 0)
+    trace = routine.fused.trace
+    pairs = zip(results if trace.is_tuple else [results], trace.results, strict=True)
+    zeroed = tuple(_zeroed(array, result, is_written) for array, result in pairs)
+    return zeroed if trace.is_tuple else zeroed[0]
+
+
+def _zeroed(array: Any, result: Result, is_written: Any) -> Any:
+    """Zero the unwritten rows of one of an epilogue's results, if it has rows."""
+    if "m" not in result.axes:
         return array
-    is_written = jnp.arange(rows).reshape(-1, *[1] * (array.ndim - 1)) < jnp.max(offsets, initial=0)
-    return jnp.where(is_written, array, jnp.zeros((), array.dtype))
+    axis = result.placement.rows[-1] or 0  # A single row has no axis of its own, and any will do.
+    if not result.format:
+        return _filled(array, is_written, axis, 0)
+    data = _filled(array.data, is_written, axis, 0)
+    return replace(array, data=data, scales=_filled(array.scales, is_written, axis, 1))  # An MX scale cannot be 0.
+
+
+def _filled(array: Any, is_written: Any, axis: int, value: int) -> Any:
+    """Put `value` wherever `is_written`, which runs along this axis, is false."""
+    shape = [-1 if each == axis else 1 for each in range(array.ndim)]
+    return jnp.where(is_written.reshape(shape), array, jnp.full((), value, array.dtype))

@@ -15,6 +15,12 @@ def is_compiling() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
+def is_transforming() -> bool:
+    """Say whether a transform of `torch.func` is running. It wraps every tensor that is made, views included."""
+    torch = _modules.get("torch")
+    return torch is not None and bool(torch._C._are_functorch_transforms_active())
+
+
 def is_watched(*arguments: Any) -> bool:
     """Say whether a call with these arguments must go through the dispatcher."""
     if (torch := _modules.get("torch")) is None:
