@@ -8,7 +8,7 @@ from typing import Any
 from gemmsmith.kernels.auxiliary.whole_sums import reserve_whole_matrix
 from gemmsmith.kernels.cooperative.loop import cooperative_gemm
 from gemmsmith.kernels.description import Call, KernelDescription, Launch, Placed, tensor_arguments
-from gemmsmith.kernels.operands.pairs import second_halves
+from gemmsmith.kernels.operands.pairs import check_reach_of_copy, second_halves
 from gemmsmith.kernels.references import Argument
 from gemmsmith.kernels.specialized.loop import specialized_gemm
 from gemmsmith.kernels.specialized.tensor_maps import ring_arguments
@@ -54,7 +54,8 @@ class Gemm(KernelDescription):
 
     def launches(self, call: Call) -> Iterator[Launch]:
         arguments = dict(call.arguments)
-        call.problem.check_parts(call.strides)
+        call.asked.check_parts(call.asked_strides)
+        check_reach_of_copy(call, self.g)
         placed = call.placed | second_halves(call, self.g)
         for name, place in placed.items():
             arguments |= tensor_arguments(name, *place)

@@ -11,6 +11,7 @@ from typing import Literal
 from gemmsmith.problem.dtypes import BF16, F16, DType
 
 SchemeName = Literal["", "bf16x3", "bf16x6", "f16x3"]
+TERM_MULTIPLE = 64  # Each term starts on a cache line. Zeros fill the gap before it.
 PEAK_EXPONENT = 14  # A scaled row's largest magnitude is below 2^15, and at least 2^13.
 
 

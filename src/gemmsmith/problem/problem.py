@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem.block_scales import named_scales
 from gemmsmith.problem.contraction import Extents, extents_or_flat
@@ -23,9 +24,10 @@ from gemmsmith.problem.encoding import metadata_tensor
 from gemmsmith.problem.epilogue.checks import check_sizes
 from gemmsmith.problem.epilogue.columns import HALVES, gathers
 from gemmsmith.problem.epilogue.function import Function
-from gemmsmith.problem.indexed import IndexStrides, dense_index_strides, describe_indexed
+from gemmsmith.problem.indexed import WINDOW_BYTES, IndexStrides, dense_index_strides, describe_indexed
+from gemmsmith.problem.piece_schemes import SCHEMES, TERM_MULTIPLE
 from gemmsmith.problem.problem_type import BLOCK_PARTS, ProblemType
-from gemmsmith.problem.tensor import MAX_ALIGN, Strides, Tensor, describe, packed_strides
+from gemmsmith.problem.tensor import MAX_ALIGN, NEAR_BYTES, Strides, Tensor, describe, packed_strides
 from gemmsmith.problem.weights import dequantizing_fields
 
 MAX_SIZE = 2**31 - 2**16  # Kernels count in 32 bits, and round sizes up to whole tiles.
@@ -150,10 +152,20 @@ class Problem:
             if pairs and is_of_b and not own.far:  # A tile's two halves are then reached from the start of B.
                 steps = strides[name] if strides else self.dense_strides(name)
                 reach = sum(steps.along(axis) * sizes[axis] for axis in tensor.axes)
-                own = replace(own, far=bool(reach >= 2**30) or function.has_halves_apart)
+                is_long = reach >= NEAR_BYTES or (name == "b" and self._has_long_copy_of_b)
+                own = replace(own, far=bool(is_long) or function.has_halves_apart)
             if own != tensor:
                 found[name] = own
         return found
+
+    @property
+    def _has_long_copy_of_b(self) -> bool:
+        """Whether B outgrows 32-bit offsets once it is decoded, or cut into pieces, in the workspace."""
+        scheme = SCHEMES.get(self.type.pieces or ("bf16x3" if self.type.factor_types[1] is TF32 else ""))
+        if not (scheme or self.type.dequantizes("b")):
+            return False
+        row_bytes = round_up(self.k, TERM_MULTIPLE) * BF16.bytes * (len(scheme.terms) if scheme else 1)
+        return self.n * row_bytes >= WINDOW_BYTES
 
 
 def dense_problem(

@@ -13,6 +13,7 @@ from gemmsmith.problem.contraction import Contraction
 from gemmsmith.problem.dtypes import C64, DTYPES, F16, F32, I32, U8, DType, can_multiply, natural_accumulator
 from gemmsmith.problem.encoding import METADATA_DEPTH
 from gemmsmith.problem.epilogue.checks import check_function
+from gemmsmith.problem.epilogue.columns import gathers
 from gemmsmith.problem.epilogue.expression import FUNCTIONS, walk
 from gemmsmith.problem.epilogue.options import PIECE_SCALES, TENSOR_FIELDS, Epilogue
 from gemmsmith.problem.epilogue.run_time import RunTimeChoices
@@ -107,6 +108,10 @@ class ProblemType:
         """Say whether this operand's elements are scaled and rounded to 16 bits before they are multiplied."""
         scales = self.scales(side)
         return scales is not None and scales.dequantized
+
+    def has_far_copy(self, side: str) -> bool:
+        """Say whether a copy of this operand needs 64-bit offsets too, as paired columns count from its start."""
+        return side == "b" and self.b.far and gathers(self.epilogue.pairs)
 
     def operand_of(self, name: str) -> str:
         """Say whether this tensor is part of "a" or "b", or of neither."""

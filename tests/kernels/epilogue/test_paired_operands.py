@@ -6,6 +6,18 @@ from numpy.testing import assert_allclose
 
 import gemmsmith
 from gemmsmith.errors import Unsupported
+from gemmsmith.kernels import launches
+from gemmsmith.problem import Epilogue, dense_problem
+from gemmsmith.problem.dtypes import F16, F32, I4, TF32
+from gemmsmith.problem.epilogue.columns import HALVES
+from gemmsmith.problem.epilogue.function import Function, Output
+from gemmsmith.selection import ranked
+from gemmsmith.solution import geometry
+from gemmsmith.targets import target_named
+
+STEPS = (("input", "acc"), ("input", "acc.1"), ("mul", 0, 1))
+GATED = Epilogue(function=Function(steps=STEPS, pairs=HALVES, outputs=(Output("d", parts=(2,)),)))
+ONE_TILE = {"tile_m": 64, "tile_n": 64, "split_k": 1}
 
 
 def difference(acc):
@@ -45,3 +57,39 @@ def test_a_block_of_scales_that_lies_across_the_halves_is_refused():
     x, w = operand(5, 128, "e4m3_1x128")[0], operand(192, 128, "e4m3_128x128")[0]
     with pytest.raises(Unsupported, match="96 apart cannot be paired"):
         gemmsmith.matmul(x, w.T, epilogue=difference, target="sm_90a", device="emulator")
+
+
+def launched(problem, **fixed):
+    """The best solution on gfx950, once its launches have been worked out. Nothing is allocated."""
+    target = target_named("gfx950")
+    g = geometry(problem.type, ranked(problem, target, fixed=ONE_TILE | fixed)[0], target)
+    launches(problem, g, {name: problem.dense_strides(name) for name in problem.type.tensors}, 1)
+    return g.solution
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "options", "fixed", "is_near"),
+    [
+        (16384, F32, {"pieces": "bf16x6"}, {}, True),
+        (30000, F32, {"pieces": "bf16x6"}, {}, False),  # B has less than 1 GiB, and its pieces nearly 3.
+        (57344, F32, {"pieces": "f16x3"}, {}, False),
+        (57344, TF32, {}, {"emulate_tf32": True}, False),
+        (160000, F16, {"dtype_b": I4, "scaling": ("", "1x128")}, {"pack_b": True}, False),
+        (320000, F16, {"dtype_b": I4, "scaling": ("", "1x128")}, {"pack_b": False}, False),
+    ],
+    ids=str,
+)
+def test_a_copy_of_b_that_outgrows_a_buffer_is_read_with_whole_addresses(n, dtype, options, fixed, is_near):
+    assert launched(dense_problem(64, n, 8192, dtype, epilogue=GATED, **options), **fixed).buffer_load == is_near
+
+
+def test_and_is_refused_where_a_buffer_is_asked_for():
+    with pytest.raises(Unsupported, match="use buffer_load=False"):
+        launched(dense_problem(64, 160000, 8192, F16, epilogue=GATED), pack_b=True, buffer_load=True)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90a"])
+def test_pieces_of_a_b_that_needs_whole_addresses(target):
+    x, w = (np.random.default_rng(rows).integers(-3, 4, (rows, 24)).astype("f4")[::-1] for rows in (5, 40))
+    options = {"precision": "bf16x3", "target": target, "device": "emulator", "solution": ONE_TILE}
+    assert (gemmsmith.matmul(x, w.T, epilogue=difference, **options) == difference(x @ w.T)).all()

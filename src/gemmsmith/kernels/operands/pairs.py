@@ -7,14 +7,16 @@ product that is just that tile wide, so it needs to know nothing of this. Places
 from dataclasses import dataclass, field, replace
 
 from gemmsmith import ir
+from gemmsmith.errors import Unsupported
 from gemmsmith.ir import I64, Operand, Value
 from gemmsmith.kernels.arguments import Product, View
-from gemmsmith.kernels.description import Call, Placed
+from gemmsmith.kernels.description import WORKSPACE, Call, Placed
 from gemmsmith.kernels.references import Ref
 from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.problem import Tensor
 from gemmsmith.problem.epilogue.columns import HALVES, Columns, part_name
 from gemmsmith.problem.epilogue.function import SECOND_HALF
+from gemmsmith.problem.indexed import WINDOW_BYTES
 from gemmsmith.solution.tiling import Tiling
 
 
@@ -91,6 +93,17 @@ def as_loaded(g: Tiling, item: WorkItem) -> WorkItem:
         return item
     product = _OneTile(**vars(item.product), g=g, corner=ir.as_value(item.corner["n"]))
     return replace(item, corner={**item.corner, "n": ir.constant(0)}, tile=replace(item.tile, product=product))
+
+
+def check_reach_of_copy(call: Call, g: Tiling) -> None:
+    """Refuse a copy of B whose last columns lie beyond 32-bit offsets from its start. They would be read as zeros."""
+    base, strides = call.placed["b"]
+    plan = g.operands["b"]
+    if not (g.gathers_pairs and base.name == WORKSPACE and g.solution.buffer_load) or plan.by_engine:
+        return
+    slow = plan.tensor.axes[0]
+    if strides.along(slow) * call.problem.sizes[slow] >= WINDOW_BYTES:
+        raise Unsupported("the paired columns of B's copy lie too far apart for 32-bit offsets; use buffer_load=False")
 
 
 def second_halves(call: Call, g: Tiling) -> dict[str, Placed]:

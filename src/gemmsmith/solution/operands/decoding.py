@@ -20,7 +20,7 @@ def decoded_once(problem_type: ProblemType, sides: Iterable[str]) -> ProblemType
     changes: dict[str, Any] = {}
     for side in sides:
         dtype = problem_type.factor_types["ab".index(side)]
-        changes[side] = Tensor(dtype, AXIS_OF[side] + "k", whole=dtype.bytes)
+        changes[side] = Tensor(dtype, AXIS_OF[side] + "k", whole=dtype.bytes, far=problem_type.has_far_copy(side))
         changes |= {f"multiply_{side}": None, f"scales_{side}": None, f"order_{side}": ""}
     return replace(problem_type, **changes) if changes else problem_type
 

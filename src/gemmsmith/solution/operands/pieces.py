@@ -14,12 +14,11 @@ from functools import lru_cache
 from gemmsmith.arithmetic import round_up
 from gemmsmith.problem import Epilogue, Problem, ProblemType, Tensor
 from gemmsmith.problem.dtypes import F32, TF32
-from gemmsmith.problem.piece_schemes import SCHEMES, Scheme
+from gemmsmith.problem.piece_schemes import SCHEMES, TERM_MULTIPLE, Scheme
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.refusals import Refusal, Refusals
 from gemmsmith.targets import Target
 
-TERM_MULTIPLE = 64  # Each term starts on a cache line. Zeros fill the gap before it.
 ROW_SCALES = {"a": "piece_scale_a", "b": "piece_scale_b"}
 _BATCHINGS = {"float": ("single", "strided", "ragged_m"), "complex": ("single", "strided")}
 
@@ -78,7 +77,7 @@ def type_of_pieces(problem_type: ProblemType, scheme: Scheme) -> ProblemType:
         epilogue = replace(epilogue, piece_scale_a=rows, piece_scale_b=columns)
     return ProblemType(
         a=Tensor(scheme.dtype, "mk"),
-        b=Tensor(scheme.dtype, "nk"),
+        b=Tensor(scheme.dtype, "nk", far=problem_type.has_far_copy("b")),
         d=d,
         epilogue=epilogue,
         batching=problem_type.batching,
