@@ -103,6 +103,7 @@ def writing_between(logits, target):
         returning_uncapped,
         writing_between,
         lambda logits, target: (functional.cross_entropy(2 / logits, target),),
+        lambda logits, target: (functional.cross_entropy(logits.mul(other=2), target),),
         lambda logits, target: (functional.cross_entropy(logits.bfloat16().float(), target),),
         lambda logits, target: (functional.cross_entropy(logits, target, torch.arange(8.0)),),
         lambda logits, target: (functional.cross_entropy(logits.view(-1, 4), target.repeat(2) % 4),),

@@ -89,8 +89,10 @@ def _factor_and_cap(steps: list[Node]) -> tuple[float, float | None] | None:
         if name == "tanh":
             scales.append(1.0)
         elif name in _ARITHMETIC:
+            if step.kwargs:
+                return None
             number = step.args[0] if name == "mul" and isinstance(step.args[1], Node) else step.args[1]
-            if step.kwargs or not isinstance(number, int | float) or not 0 < number < math.inf:
+            if not isinstance(number, int | float) or not 0 < number < math.inf:
                 return None
             scales[-1] *= number if name == "mul" else 1 / number
     return (math.prod(scales), scales[1] if scales[1:] else None) if len(scales) <= 2 else None
