@@ -96,7 +96,8 @@ def test_linear_cross_entropy_in_three_chunks(device, dtype, scale, options, mon
     target = torch.tensor([[3, 20, -100, 0, 7, 7], [-100, 1, 19, 4, 2, 11]], device=device)
 
     def ours(x, weight, bias):
-        return gemmsmith.torch.linear_cross_entropy(x, weight, target, bias, **options)
+        loss = gemmsmith.torch.linear_cross_entropy(x, weight, target, bias, **options)
+        return loss.mul_(1)  # Autograd refuses this on a view.
 
     inputs = [(x.detach() * scale).requires_grad_(), weight, bias]
     loss, *_ = assert_alike(ours, lambda *given: stock_loss(*given, target, **options), inputs, ROUNDING[dtype])

@@ -19,7 +19,7 @@ from torch.nn import functional
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.arithmetic import ceil_div, round_up
 from gemmsmith.errors import InvalidInput, unknown
-from gemmsmith.torch.differentiable import Layer, Tensors
+from gemmsmith.torch.differentiable import Layer, Tensors, with_shape
 from gemmsmith.torch.layers import check_layer
 from gemmsmith.torch.modes import check_tensors, recorded_by_fx
 from gemmsmith.torch.products import unfused_linear
@@ -188,7 +188,8 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *se
     if reduction == "mean":
         loss, share = mean_and_share(losses, targets, ignore_index)
     else:
-        loss, share = losses.view(target.shape) if reduction == "none" else losses.sum(), losses.new_ones(())
+        loss = with_shape(losses, target.shape) if reduction == "none" else losses.sum()
+        share = losses.new_ones(())
     return [loss, *([] if matrix is None else [matrix, factors, share, *early]), *logits]
 
 

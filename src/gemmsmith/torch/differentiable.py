@@ -199,6 +199,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def with_shape(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a pass's new result without making a view of it, which autograd would not let users change in place."""
+    return torch.ops.aten._unsafe_view(result, shape)
+
+
 def is_column_major(weight: Tensor) -> bool:
     return bool(weight.stride(1) != 1 and weight.stride(0) == 1)
 

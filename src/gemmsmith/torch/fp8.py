@@ -22,7 +22,7 @@ import gemmsmith
 from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.errors import Unsupported
-from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, is_column_major, shape_only
+from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, is_column_major, shape_only, with_shape
 from gemmsmith.torch.modes import autocast_type
 from gemmsmith.torch.passes import ACTIVATIONS
 from gemmsmith.torch.replay import Launcher, replayed
@@ -62,7 +62,7 @@ def _forward_pass(on: Launcher, *given: Any) -> list[Tensor]:
     data, scales, weight, bias, leading, dtype = given
     [columns] = on.quantize(weight, WEIGHT_FORMAT, -1)
     y = on.matmul(Quantized(data, scales, ACTIVATION_FORMAT), columns.mT, bias=bias, out_dtype=dtype)
-    return [torch.ops.aten._unsafe_view(y, (*leading, weight.shape[0]))]  # Autograd lets no view be changed in place.
+    return [with_shape(y, (*leading, weight.shape[0]))]
 
 
 def _backward(gradient: Tensor, tensors: Tensors, kept: Tensors, dtype: torch.dtype, wanted: Wanted) -> list[Any]:

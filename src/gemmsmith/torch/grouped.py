@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.arrays.torch_tensors import TORCH
-from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.api.operators.definition import Derivatives, define
 from gemmsmith.api.shapes import Shapes
 from gemmsmith.errors import InvalidInput
 from gemmsmith.torch.experts.tables import clear_ungrouped_rows
+from gemmsmith.torch.frozen_weights import FROZEN
 from gemmsmith.torch.modes import autocast_type, cast, check_one_device, check_tensors, recorded_by_fx
 from gemmsmith.torch.replay import Launcher, replayed
 
@@ -22,8 +22,10 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor | Sequence[int]) -> Ten
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         if (node := recorded_by_fx(grouped_matmul, a, b, offsets)) is not None:
             return node
-        if isinstance(b, Quantized):
-            raise InvalidInput("b is Quantized; give frozen experts to gemmsmith.torch.moe or gemmsmith.grouped_matmul")
+        if isinstance(b, FROZEN):
+            raise InvalidInput(
+                "b is Quantized or prepacked; give frozen experts to gemmsmith.torch.moe or gemmsmith.grouped_matmul"
+            )
     check_tensors(a=a, b=b)
     if isinstance(offsets, list | tuple):
         offsets = torch.tensor(offsets, device=a.device, dtype=None if offsets else torch.int32)

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.errors import InvalidInput, unknown
 from gemmsmith.torch import passes
 from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, shape_only
-from gemmsmith.torch.low_bit import quantized_linear
+from gemmsmith.torch.frozen_weights import FROZEN, Frozen
+from gemmsmith.torch.low_bit import frozen_linear
 from gemmsmith.torch.modes import check_tensors, recorded_by_fx
 from gemmsmith.torch.products import unfused_linear
 
 
 def linear(
     x: Tensor,
-    weight: Tensor | Quantized,
+    weight: Tensor | Frozen,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -27,20 +27,20 @@ def linear(
 ) -> Tensor:
     """activation(x @ weight.T + bias) + residual. Activations: "relu", "gelu", "gelu_tanh" and "silu".
 
-    A `Quantized` weight is frozen.
+    A weight that is `Quantized`, or that `prepack` has reordered, is frozen.
     """
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         node = recorded_by_fx(linear, x, weight, bias, activation=activation, residual=residual)
         if node is not None:
             return node
     check_tensors(x=x)
-    check_layer("", weight, bias, (Tensor, Quantized))
+    check_layer("", weight, bias, (Tensor, *FROZEN))
     if activation is not None and activation not in passes.ACTIVATIONS:
         raise unknown("activation", activation, passes.ACTIVATIONS)
     if residual is not None:
         check_residual(residual, x, weight)
-    if isinstance(weight, Quantized):
-        y = quantized_linear(x, weight, bias)
+    if isinstance(weight, FROZEN):
+        y = frozen_linear(x, weight, bias)
         y = passes.ACTIVATIONS[activation].function(y) if activation else y
     elif residual is None or activation:
         y = _LAYERS((x, weight, bias, None, None), activation)
@@ -84,6 +84,8 @@ def check_residual(residual: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def check_layer(suffix: str, weight: Any, bias: Tensor | None, kinds: Any = Tensor) -> None:
     if not isinstance(weight, kinds) or weight.ndim != 2:
+        if isinstance(weight, FROZEN) and weight.ndim == 2:
+            raise InvalidInput(f"weight{suffix} is quantised or prepacked, which only linear, matmul and moe take")
         raise InvalidInput(f"weight{suffix} must be a tensor of shape (out, in); for other shapes use matmul")
     if bias is not None and (not isinstance(bias, Tensor) or bias.shape != weight.shape[:1]):
         raise InvalidInput(f"bias{suffix} must be None or a tensor of shape ({weight.shape[0]},)")

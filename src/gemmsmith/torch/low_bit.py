@@ -1,43 +1,55 @@
-"""`linear` on a frozen, `Quantized` weight. It has gradients for x and the bias."""
+"""`linear` on a frozen weight, which is quantised or prepacked. It has gradients for x and the bias."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import gemmsmith
 from gemmsmith.api.operands import Quantized, quantized_type
 from gemmsmith.api.operators.checkpointing import Product
-from gemmsmith.errors import InvalidInput, Unsupported
-from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, shape_only
+from gemmsmith.api.operators.layouts import torch_type
+from gemmsmith.errors import Unsupported
+from gemmsmith.torch.differentiable import Layer, Tensors, Wanted, shape_only, with_shape
 from gemmsmith.torch.fp8 import ACTIVATION_FORMAT
+from gemmsmith.torch.frozen_weights import (
+    UNQUANTIZED,
+    Frozen,
+    assembled,
+    check_axis,
+    parts_and_format,
+    plain,
+    readable_beside,
+)
 from gemmsmith.torch.products import unfused_linear
 from gemmsmith.torch.replay import Launcher, replayed
 
-_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+def frozen_linear(x: Tensor, weight: Frozen, bias: Tensor | None) -> Tensor:
+    check_axis("the weight", weight)
+    arrays, format = parts_and_format(weight)
+    return LOW_BIT((x, bias, *arrays), format, weight.order, False)
 
 
-def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    if weight.axis != -1:
-        raise InvalidInput("the weight is quantised along its outputs; quantise it with axis=-1")
-    arrays = weight.data, weight.scales, weight.zeros, weight.global_scale, weight.permutation
-    return LOW_BIT((x, bias, *arrays), weight.format, weight.order, False)
+def weight_of(arrays: Tensors, format: str, order: str) -> Any:
+    """Return the weight, once its arrays have been checked."""
+    return replace(_unchecked_weight(arrays, format, order))
 
 
-def weight_of(arrays: Tensors, format: str, order: str) -> Quantized:
-    """The data may be any view of the same bytes that keeps the rows."""
-    data, scales, zeros, global_scale, permutation = arrays
-    data = data.flatten(1).view(getattr(torch, quantized_type(format).dtype.stored_numpy.name))
-    return Quantized(data, scales, format, zeros=zeros, global_scale=global_scale, permutation=permutation, order=order)
+def _unchecked_weight(arrays: Tensors, format: str, order: str) -> Any:
+    """Return the weight. Quantised data may be any view of the same bytes that keeps the rows."""
+    data, *beside = arrays
+    if format != UNQUANTIZED:
+        data = data.flatten(1).view(torch_type(quantized_type(format).dtype))
+    return assembled((data, *beside), format, order)
 
 
-def _operands(on: Launcher, rows: Tensor, weight: Quantized, is_fp8: bool) -> tuple[Any, Any]:
-    """Kernels decode weights to 16 bits, so beside a wider type they are decoded first."""
+def _operands(on: Launcher, rows: Tensor, weight: Frozen, is_fp8: bool) -> tuple[Any, Any]:
     if is_fp8:
         return on.quantize(rows.reshape(-1, rows.shape[-1]), ACTIVATION_FORMAT, -1)[0], weight
-    return rows, weight if rows.dtype in _HALF_TYPES else gemmsmith.dequantize(weight).to(rows.dtype)
+    return rows, readable_beside(weight, rows.dtype)
 
 
 def _forward_pass(on: Launcher, x: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -45,7 +57,7 @@ def _forward_pass(on: Launcher, x: Tensor, bias: Tensor | None, *rest: Any) -> l
     rows, weight = _operands(on, x, weight_of(arrays, format, order), is_fp8)
     precision = None if is_fp8 else on.precision  # PyTorch's setting would ask for TF32 beside float32.
     y = on.matmul(rows, weight.mT, bias=bias, out_dtype=x.dtype, precision=precision)
-    return [y.view(*x.shape[:-1], weight.shape[0])]
+    return [with_shape(y, (*x.shape[:-1], weight.shape[0]))]
 
 
 def _forward(*given: Any) -> list[Tensor]:
@@ -83,7 +95,7 @@ def _unfused(x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     *arrays, format, order, is_fp8 = rest
     if is_fp8:
         raise Unsupported("an fp8 layer takes no torch.func transform, tangent, second derivative or tensor subclass")
-    return unfused_linear(x, gemmsmith.dequantize(weight_of(arrays, format, order)).to(x.dtype), bias)
+    return unfused_linear(x, plain(_unchecked_weight(arrays, format, order), x.dtype), bias)
 
 
 LOW_BIT = Layer(

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemmsmith
-from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.definition import LIBRARY, Derivatives, define
 from gemmsmith.api.operators.shapes import matmul_product, matmul_shape
+from gemmsmith.torch.frozen_weights import FROZEN, Frozen
 from gemmsmith.torch.modes import autocast_type, cast, check_one_device, check_tensors, precision, recorded_by_fx
 from gemmsmith.torch.routes import DIRECT, has_foreign_function_mode, is_dense, route
 from gemmsmith.torch.subclasses import are_distributed, beneath_function_modes, is_jagged, jagged_like
 
 
-def matmul(a: Tensor, b: Tensor | Quantized) -> Tensor:
-    """Multiply as `torch.matmul` does. b may also be the transpose of a frozen, `Quantized` weight."""
+def matmul(a: Tensor, b: Tensor | Frozen) -> Tensor:
+    """Multiply as `torch.matmul` does. b may also be the transpose of a quantised or prepacked weight."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        if isinstance(b, Quantized):
+        if isinstance(b, FROZEN):
             from gemmsmith.torch.layers import linear  # It builds on this module.
 
             return linear(a, b.mT)

@@ -138,6 +138,13 @@ def test_frozen_quantized_experts(device, format, tokens):
     assert_matches(value_and_gradients(moe, inputs | quantized), expected, BF16)
 
 
+def test_plain_experts_that_are_prepacked():
+    inputs = inputs_on("cpu")
+    packed = {"gate_up": gemmsmith.prepack(inputs["gate_up"], "gfx942")}
+    expected = value_and_gradients(looped, inputs, torch.float64, frozen=tuple(packed))
+    assert_matches(value_and_gradients(moe, inputs | packed), expected, BF16)
+
+
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_autocast_gives_gradients_in_the_types_of_the_parameters(device):
     inputs = {name: each.float() if each.is_floating_point() else each for name, each in inputs_on(device).items()}

@@ -31,7 +31,7 @@ def frozen_pair(format, device="cpu", dtype=torch.bfloat16, **options):
 
 
 def with_gradients(model, x):
-    y = model(x)
+    y = model(x).mul_(1)  # Autograd refuses this on a view.
     trained = [x, *(each for each in model.parameters() if each.requires_grad)]
     return y, *torch.autograd.grad(y, trained, torch.ones_like(y).tril())
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gemmsmith.api.arrays.math import readable
+from gemmsmith.api.arrays.libraries import element_type
+from gemmsmith.api.arrays.math import in_module, readable
 from gemmsmith.api.encoded import K_AXIS
 from gemmsmith.api.operands import Quantized, quantized_type
 from gemmsmith.api.operands.checks import check_dense
@@ -85,7 +86,7 @@ def unshuffled_mx(weights: Quantized) -> Quantized:
 
 
 def _of_values(array: Any) -> Shuffle:
-    return shuffles.of_values(readable("weights", array)[2].dtype)
+    return shuffles.of_values(element_type("weights", array.dtype))
 
 
 def _is_whole(array: Any, shuffle: Shuffle) -> bool:
@@ -94,7 +95,7 @@ def _is_whole(array: Any, shuffle: Shuffle) -> bool:
 
 
 def _reordered(array: Any, shuffle: Shuffle, *, undo: bool = False) -> Any:
-    xp, array, _ = readable("weights", array)
+    xp, array = in_module("weights", array)
     bits = array.view(getattr(xp, f"int{8 * array.itemsize}"))  # PyTorch cannot copy every float type.
     result = xp.empty(tuple(array.shape), dtype=bits.dtype, device=array.device)
     result[...] = shuffle.applied(bits, xp, undo=undo)

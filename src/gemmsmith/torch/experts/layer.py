@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.api.operands import Quantized
 from gemmsmith.api.operators.checkpointing import Product
 from gemmsmith.api.operators.compile_time import while_compiling
 from gemmsmith.errors import InvalidInput, unknown
@@ -16,7 +15,8 @@ from gemmsmith.torch.experts.gate_tracing import UNFUSABLE, traced_gate
 from gemmsmith.torch.experts.gates import NAMED_GATES, Gate
 from gemmsmith.torch.experts.passes import COUNT, DOWN, DOWN_BIAS, UP, UP_BIAS, WEIGHTS, Experts, X
 from gemmsmith.torch.experts.unfused import unfused_experts
-from gemmsmith.torch.experts.weights import PARTS, taken_apart
+from gemmsmith.torch.experts.weights import taken_apart
+from gemmsmith.torch.frozen_weights import FROZEN, PARTS, Frozen, check_axis
 from gemmsmith.torch.modes import autocast_type, check_tensors, recorded_by_fx
 from gemmsmith.torch.passes import ACTIVATIONS
 
@@ -25,8 +25,8 @@ _TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 def moe(
     x: Tensor,
-    gate_up: Tensor | Quantized,
-    down: Tensor | Quantized,
+    gate_up: Tensor | Frozen,
+    down: Tensor | Frozen,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     activation: str | Callable[[Tensor], Tensor] = "silu",
@@ -38,7 +38,7 @@ def moe(
     """Return, for each token, the sum over its k experts e of weight * (gated(x @ gate_up[e].T) @ down[e].T).
 
     x                           (..., d).
-    gate_up, down               (E, 2n, d) with the gate first, and (E, d, n). Either may be a frozen `Quantized`.
+    gate_up, down               (E, 2n, d) with the gate first, and (E, d, n). Either may be `Quantized`, or prepacked.
     top_k_index, top_k_weights  (..., k). An index that is negative, or E or more, adds nothing.
     activation                  "silu", "gelu", "gelu_tanh" or "relu", for activation(gate) * up. Or a function of
                                 PyTorch's from all the first product's columns to the n that `down` takes.
@@ -73,7 +73,7 @@ def moe(
 def fused_experts(layer: Experts, gate: str) -> Tensor:
     (up, up_form), (down, down_form) = taken_apart(layer.up), taken_apart(layer.down)
     own = layer.x, layer.index, layer.weights, layer.up_bias, layer.down_bias
-    return _LAYERS[isinstance(layer.up, Quantized), isinstance(layer.down, Quantized)](
+    return _LAYERS[isinstance(layer.up, FROZEN), isinstance(layer.down, FROZEN)](
         (*own, *up, *down), gate, up_form, down_form
     )
 
@@ -82,9 +82,8 @@ def check_experts(layer: Experts) -> None:
     x, index, weights, up_bias, down_bias, up, down = layer
     named = {"x": x, "top_k_weights": weights}
     for name, value in (("gate_up", up), ("down", down), ("gate_up_bias", up_bias), ("down_bias", down_bias)):
-        if isinstance(value, Quantized) and name in ("gate_up", "down"):
-            if value.axis != -1:
-                raise InvalidInput(f"{name} is quantised along its outputs; quantise it with axis=-1")
+        if isinstance(value, FROZEN) and name in ("gate_up", "down"):
+            check_axis(name, value)
         elif value is not None or name in ("gate_up", "down"):
             named[name] = value
     check_tensors(**named)
@@ -147,14 +146,14 @@ def _unfused(*given: Any) -> Tensor:
     return unfused_experts(Experts.of(given, up_form, down_form), Gate.of(gate))
 
 
-def _layer(up_is_quantized: bool, down_is_quantized: bool) -> Layer:
+def _layer(up_is_frozen: bool, down_is_frozen: bool) -> Layer:
     """Autocast must leave fp8 weights as they are, so each case is a layer of its own."""
     parts = ", ".join(f"Tensor{'?' * (part != 'data')} {name}_{part}" for name in ("up", "down") for part in PARTS)
     return Layer(
-        "moe" + "_quantized_up" * up_is_quantized + "_quantized_down" * down_is_quantized,
+        "moe" + "_quantized_up" * up_is_frozen + "_quantized_down" * down_is_frozen,
         tensors=f"Tensor x, Tensor index, Tensor weights, Tensor? up_bias, Tensor? down_bias, {parts}",
         settings="str gate, str up_form, str down_form",
-        autocast=(X, UP_BIAS, DOWN_BIAS, *[UP] * (not up_is_quantized), *[DOWN] * (not down_is_quantized)),
+        autocast=(X, UP_BIAS, DOWN_BIAS, *[UP] * (not up_is_frozen), *[DOWN] * (not down_is_frozen)),
         is_rowwise=True,
         forward=passes.forward,
         backward=passes.backward,

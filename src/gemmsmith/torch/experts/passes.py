@@ -18,12 +18,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import gemmsmith
-from gemmsmith.api.operands import Quantized
 from gemmsmith.torch.differentiable import Tensors, Wanted, as_rows
 from gemmsmith.torch.experts.gates import gate_backward, gate_forward
 from gemmsmith.torch.experts.tables import Routing, routed, sum_rows
-from gemmsmith.torch.experts.weights import PARTS, TURNED, put_together
+from gemmsmith.torch.experts.weights import TURNED, put_together
+from gemmsmith.torch.frozen_weights import PARTS, readable_beside
 from gemmsmith.torch.replay import Launcher, replayed
 
 # The positions of the layer's tensors. Each weight has five.
@@ -47,15 +46,9 @@ class Experts(NamedTuple):
         return Experts._make((*tensors[:UP], up, down))
 
     def multipliable(self) -> "Experts":
-        """Kernels decode weights to 16 bits, so beside a wider type they are decoded first."""
-        if self.x.element_size() == 2:
-            return self
-        up, down = (plain(each, self.x.dtype) for each in (self.up, self.down))
+        """Return it with weights that a kernel can multiply by x."""
+        up, down = (readable_beside(each, self.x.dtype) for each in (self.up, self.down))
         return self._replace(up=up, down=down)
-
-
-def plain(weight: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-    return gemmsmith.dequantize(weight).to(dtype) if isinstance(weight, Quantized) else weight
 
 
 def _by_expert(bias: Tensor | None) -> Tensor | None:

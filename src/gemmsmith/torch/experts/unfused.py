@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemmsmith.torch.experts.passes import Experts, plain
+from gemmsmith.torch.experts.passes import Experts
+from gemmsmith.torch.frozen_weights import plain
 from gemmsmith.torch.grouped import grouped_matmul
 
 

@@ -5,17 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmsmith.api.operands import Quantized
+from gemmsmith.torch.frozen_weights import FROZEN, Frozen, assembled, parts_and_format
 
-PARTS = ("data", "scales", "zeros", "global_scale", "permutation")
 PLAIN, TURNED = "", "turned"  # Any other text is a format and an order, with a colon between.
 
 
-def taken_apart(weight: Tensor | Quantized) -> tuple[tuple[Any, ...], str]:
+def taken_apart(weight: Tensor | Frozen) -> tuple[tuple[Any, ...], str]:
     """A transposed view is passed as it is stored, so that its gradient is written that way."""
-    if isinstance(weight, Quantized):
-        parts = weight.data, weight.scales, weight.zeros, weight.global_scale, weight.permutation
-        return parts, weight.format + ":" + weight.order
+    if isinstance(weight, FROZEN):
+        parts, format = parts_and_format(weight)
+        return parts, format + ":" + weight.order
     if weight.stride(2) != 1 and weight.stride(1) == 1:
         return (weight.transpose(1, 2), None, None, None, None), TURNED
     return (weight, None, None, None, None), PLAIN
@@ -26,4 +25,4 @@ def put_together(parts: Sequence[Any], form: str) -> Any:
     if form in (PLAIN, TURNED):
         return parts[0].transpose(1, 2) if form == TURNED else parts[0]
     format, _, order = form.partition(":")
-    return Quantized._unchecked({**dict(zip(PARTS, parts, strict=True)), "format": format, "order": order}, -1)
+    return assembled(parts, format, order)
