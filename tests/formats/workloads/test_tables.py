@@ -91,6 +91,12 @@ def test_columns_of_types_and_strides_are_understood_without_transposes(read):
     assert (problem.type.a.align, problem.type.b.align) == (4, 16)
 
 
+@pytest.mark.parametrize("title", ["dtype", "in_dtype"])
+def test_d_type_beside_the_operands_type_is_the_results(read, title):
+    (problem,) = read(f"M,N,K,{title},d_type\n8,16,32,f16,f32\n").calls
+    assert (problem.type.a.dtype, problem.type.d.dtype) == (F16, F32)
+
+
 def test_only_a_row_that_adds_up_is_a_total(read):
     found = read("name,M,N,K\nup,8,8,8\nsum,16,32,64\nSum,24,40,72\nTotal,,,\n")
     assert [demand.names for demand in found.demands.values()] == [["up"], ["sum"]]
@@ -101,6 +107,10 @@ def test_only_a_row_that_adds_up_is_a_total(read):
     [
         ("name,M,N,K\nentrée,1,2,3\n".encode("cp1252"), "line 2: a cell is not UTF-8"),
         ("M,N,K,weights\n1,2,3,fp8_e4m3\n", "line 2: the column 'weights' holds the type"),
+        *(
+            (f"M,N,K,kind\n1,2,3,{cell}\n", "line 2: the column 'kind' holds the type")
+            for cell in ("FP8 (E4M3)", "bf16/fp32", "w4a16", "s8", "tl.float16", "<class 'numpy.float16'>")
+        ),
         ("M,N,K,case\n1,2,3,NT\n", "line 2: the column 'case' holds the layout"),
         ("M,N,K,fused\n1,2,3,gelu\n", "line 2: the column 'fused' holds the epilogue"),
         ("M,N,K,experts\n1,2,3,8\n", "line 2: the column 'experts' could change"),

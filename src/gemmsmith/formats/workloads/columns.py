@@ -57,10 +57,13 @@ _CUTLASS = {
 _TITLES: dict[Dialect, dict[str, str]] = {"own": _OWN, "blas": _BLAS, "cutlass": _CUTLASS}
 KNOWN_TITLES = _OWN.keys() | _BLAS.keys()
 
-_DESCRIBING = re.compile(
-    r"(?P<type>(torch\.|np\.|numpy\.|jnp\.|c_)?"
+_TYPE = (
+    r"(\w+\.|c_)?"
     r"((mx|nv)?(bf|fp|f|tf|xf|u?int|i|b?float|complex)(4|6|8|16|32|64|128)|(cuda_|hip_)?[rc]_\d+(b?f|i)|e\dm\d"
-    r"|half|float|double)(fn|fnuz|(_(r|c|fnuz|fast|b?f16|e\dm\d\w*|\d+x\d+))*)(:\w+)?)"
+    r"|[su](8|32)|w(4|8|16)a(4|8|16)|half|float|double)(fn|fnuz|(_(r|c|fnuz|fast|b?f16|e\dm\d\w*|\d+x\d+))*)(:\w+)?"
+)
+_DESCRIBING = re.compile(
+    rf"(?P<type>(<class ')?{_TYPE}(\W+{_TYPE}){{0,3}}\W*)"  # Such as fp16, fp8 (e4m3) or bf16/f32.
     r"|(?P<layout>[nt]{2}|[rc]{3}|(row|col|column)[ _-]?major)"
     r"|(?P<epilogue>(bias[ _+])?(relu|gelu|gelu_tanh|silu|swish)([ _+]bias)?)"
 )
@@ -82,11 +85,11 @@ def dialect_of(titles: Sequence[str]) -> Dialect:
 def columns_of(titles: Sequence[str], dialect: Dialect) -> tuple[str, ...]:
     """Return our name for each column, or "" for one that we do not read."""
     columns: list[str] = []
-    has_a_type = any(plain_title(title) == "atype" for title in titles)
+    operand_types = sum(_OWN.get(plain_title(title)) == "dtype" for title in titles)
     for title in titles:
         column = _TITLES[dialect].get(plain_title(title), "")
         # Without punctuation, the type of D and the type of the data are both "dtype".
-        if plain_title(title) == "dtype" and title.lower() != "dtype" and (has_a_type or dialect == "blas"):
+        if plain_title(title) == "dtype" and title.lower() != "dtype" and (operand_types > 1 or dialect == "blas"):
             column = {"own": "out_dtype", "blas": "d_type"}.get(dialect, "")
         columns.append("" if column == "name" and column in columns else column)
     return tuple(columns)

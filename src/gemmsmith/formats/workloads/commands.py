@@ -15,11 +15,17 @@ from gemmsmith.formats.workloads.lines import Lines
 
 Pairs = list[tuple[str, str]]
 
-PROGRAM = re.compile(r"""(hipblaslt|rocblas)-bench(?:\.exe)?["']?\s+(?=[-\\^`\u2013\u2014]|["']?\$|["']-)""")
+PROGRAM = re.compile(
+    r"""(hipblaslt|rocblas)-bench(?:\.exe)?["']?(?:\s+(?=[-\\^`\u2013\u2014]|["']?\$|["']-)|(?=\\\s*$))"""
+)
 MAX_CONTINUED_LINES = 1000
 
 _CONTINUED = re.compile(r"[\\^`]\s*$")  # As sh, cmd and PowerShell write it.
-_STARTS_WITH_FLAG = re.compile(r"\s*(--[a-z]\w+|-[mnkrfij])[\s=]")
+_STARTS_WITH_FLAG = re.compile(r"\s*(--[a-z]\w+|-[mnkrfij])([\s=]|$)")
+_COMMENT = re.compile(r"(^|\s)#.*")
+_PROMPT = re.compile(r"^>\s+(?=-)")  # A terminal shows it before each further line.
+_TELLING_FLAG = re.compile(r"--(trans(pose)?[AB]|([abcd]|compute|activation)_type|precision[ =]\w+_[rc]|bias_vector)\b")
+_ASSIGNMENT = re.compile(r"""[\s+]*((alias|export|local|readonly) )?\w+=(["'][^"'(`]*|\(["']?[^"'()]*)""")
 _SPECIAL = re.compile(r"""["'#;&|<>()$`\\]""")
 _QUOTED = r""""[^"]*"|'[^']*'"""
 _TOKEN = re.compile(
@@ -34,19 +40,30 @@ _TOKEN = re.compile(
 _SWITCHES = ("flush", "any_stride", "v", "verify", "print_kernel_info", "use_gpu_timer", "c_equal_d", "hmm", "adaptive")
 
 
-def whole_command(line: str, lines: Lines) -> str:
-    """Join the lines that continue this one. A line that starts with a flag was wrapped when it was pasted."""
-    parts = [line]
+def whole_command(line: str, start: int, lines: Lines) -> str:
+    """Join the lines that continue the command at `start`. One that starts with a flag was wrapped as it was pasted."""
+    if start and _ASSIGNMENT.fullmatch(line, 0, start):
+        raise InvalidInput("the command is kept in a variable or an alias, so give the trace of `bash -x` instead")
+    parts = [line[start:]]
     while (is_continued := _is_continued(parts[-1])) or _STARTS_WITH_FLAG.match(lines.peek()):
         if not lines.peek() or len(parts) == MAX_CONTINUED_LINES:
             raise InvalidInput("the command is cut short")
-        parts[-1] = _CONTINUED.sub("", parts[-1]) if is_continued else re.sub(r"\s#.*", "", parts[-1]).rstrip() + " "
-        parts.append(next(lines))
-    return "".join(parts)
+        parts[-1] = _CONTINUED.sub("", parts[-1]) if is_continued else _COMMENT.sub("", parts[-1]).rstrip() + " "
+        parts.append(_PROMPT.sub("", next(lines)))
+        while _is_comment(parts[-1]) and _is_comment(lines.peek()):
+            next(lines)
+    following = lines.peek()
+    if "-bench" not in following and _TELLING_FLAG.search(following) and not _is_comment(following):
+        raise InvalidInput("the command seems to go on in the next line; join the two")
+    return line[:start] + "".join(parts)
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
 
 
 def _is_continued(line: str) -> bool:
-    return line.rstrip().endswith(("\\", " ^", " `")) and not re.search(r"\s#", line)
+    return line.rstrip().endswith(("\\", " ^", " `")) and not _COMMENT.search(line)
 
 
 def commands_in(text: str) -> Iterator[tuple[str, Pairs]]:

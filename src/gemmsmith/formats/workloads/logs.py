@@ -31,7 +31,7 @@ def logged_calls(line: str, start: int, lines: Lines, *, fp8_is_fnuz: bool) -> I
     if not line.startswith(("hipblaslt", "rocblas"), start):
         yield _entry(line[start:].strip(), fp8_is_fnuz)
         return
-    text = whole_command(line, lines)
+    text = whole_command(line, start, lines)
     quotes = "".join(re.findall("[\"']", text[:start]))  # The rest of a prefix, such as a time, would spoil the cache.
     if len(text) - start < 2048 and text.count("-bench", start) == 1:
         yield from _remembered_commands(quotes + text[start:], fp8_is_fnuz)
