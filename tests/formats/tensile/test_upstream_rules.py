@@ -4,7 +4,7 @@ import pytest
 from formats.tensile.tensile_files import HALF, SMALL_TILE, command, config, first_job, logic, solution, write
 
 from gemmsmith.cli import main
-from gemmsmith.errors import Unsupported
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile import read_file
 from gemmsmith.solution.tensile.names import fixed_fields
 from gemmsmith.tuning.build.plan import plan_file
@@ -24,6 +24,7 @@ TALL = {"MatrixInstruction": [[16, 16, 16, 1, 1, 2, 1, 2, 1]], "DepthU": [32]}
         ({"DirectToLdsA": [1], "DirectToVgprA": [1]}, {"direct_to_shared_a": False, "direct_to_registers_a": True}),
         ({"MatrixInstruction": [[]], "DepthU": [8], "LocalReadVectorWidth": [16]}, {"local_read_width": 0}),
         ({"ReplacementKernel": [1]}, {"tile_m": 64}),
+        ({"UseSubtileImpl": [True], "CompactLoopStore": [True]}, {"tile_m": 64}),
         ({"TileProcessingStrategy": ["StreamK"], "PersistentXCCMapping": [4]}, {"stream_k": 3, "chiplets": 4}),
         ({"TileProcessingStrategy": ["DataParallel"]}, {"stream_k": 0, "persistent": True}),
         ({"TileProcessingStrategy": ["None"], "PersistentXCCMapping": [4]}, {"persistent": False, "chiplets": 1}),
@@ -73,6 +74,46 @@ def test_a_solution_overrides_the_default_in_either_spelling(tmp_path):
     document = {"ArchitectureName": "gfx942", "ProblemType": HALF, "LibraryType": "FreeSize"}
     document |= {"DefaultSolution": {"StreamK": 0}, "Solutions": [solution(0, TileProcessingStrategy="StreamK")]}
     assert first_job(write(tmp_path / "logic.yaml", document)).solution.stream_k == 3
+
+
+def test_a_list_may_end_in_its_default_solution(tmp_path):
+    path = logic(tmp_path, None, ("DeviceEfficiency", "Equality", {"StreamK": 3}))
+    assert first_job(path).solution.stream_k == 3
+
+
+def test_the_map_form_may_keep_its_table_at_the_top(tmp_path):
+    document = {
+        "ArchitectureName": "gfx942",
+        "ProblemType": HALF,
+        "Solutions": [solution(0)],
+        "LibraryType": "Equality",
+    }
+    document |= {"LibraryType": "Equality", "IndexOrder": [2, 3, 0, 1], "ExactLogic": [[[64, 32, 2, 16], [0, 0.0]]]}
+    ((size, index),) = read_file(write(tmp_path / "logic.yaml", document)).table
+    assert (size.m, size.n, size.batch, size.k, index) == (64, 32, 2, 16, 0)
+    document["ExactLogic"].append("damaged")
+    path = write(tmp_path / "logic.yaml", document)
+    line = path.read_text().splitlines().index("- damaged") + 1
+    with pytest.raises(InvalidInput, match=f"line {line}: row 2 of the size table"):
+        read_file(path)
+
+
+def test_what_every_new_logic_file_states_refuses_nothing(tmp_path):
+    described = solution(0, CustomKernel={"generated": True})
+    path = logic(tmp_path, None, solutions=[described], Int4EncodingA="Signed", isMixMode=True)
+    assert first_job(path).solution.tile_m == 16
+    assert not read_file(path).notes
+
+
+def test_a_config_that_skips_the_usual_chips_gets_one_that_it_leaves(tmp_path):
+    marks = [f"skip-gfx{chip}" for chip in (908, "90a", 942, 950, 1100, 1200, 1201, 1250)]
+    assert first_job(config(tmp_path, TestParameters={"marks": marks})).target.name == "gfx1151"
+
+
+def test_a_global_order_of_scales_is_said_not_to_apply(tmp_path):
+    kind = HALF | {"DataType": "F8", "DestDataType": "S", "MXBlockA": 32, "MXBlockB": 32}
+    (note,) = read_file(config(tmp_path, kind, GlobalParameters={"MXScaleFormat": 1})).notes
+    assert "MXScaleFormat among the ForkParameters" in note
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ _FINAL_KEYS = ("ProblemSizes", "BiasTypeArgs", "ActivationArgs", "FactorDimArgs"
 _LOGIC_KEYS = ("ScheduleName", "ArchitectureName", "DeviceNames", "SolutionImportanceMin", "LibraryType", "CUCount")
 _NEWEST_VERSION = 5
 _USUAL_TARGETS = ("gfx942", "gfx90a", "gfx950", "gfx908", "gfx1100", "gfx1201", "gfx1200", "gfx1250")
+_OTHER_TARGETS = ("gfx1151", "gfx1150", "gfx1103")  # For a file that skips all the usual ones.
 _PROBES = 12
+_GLOBAL_SCALE_ORDER = "MXScaleFormat among the ForkParameters sets the order of block scales; the global one does not"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +103,7 @@ class Config:
                 search.sizes.has_others for search in self.searches
             ),
             f"ActivationArgs that the problem type lacks are not run: {', '.join(sorted(lacking))}": bool(lacking),
+            _GLOBAL_SCALE_ORDER: "MXScaleFormat" in self.unused and any(search.type.blocks for search in self.searches),
             "a K that would end inside a byte of packed values or metadata is rounded up": any(
                 search.sizes.rounds_k for search in self.searches
             ),
@@ -112,6 +115,7 @@ class Config:
         if self.architecture:
             return target_for(self.architecture)
         allowed = [TARGETS[name] for name in _USUAL_TARGETS if name in TARGETS and name not in self.skipped]
+        allowed = allowed or [TARGETS[name] for name in _OTHER_TARGETS if name not in self.skipped]
         if not allowed:
             raise Unsupported("the file skips every chip that has kernels; name one with --target")
         skipped = [TARGETS[name] for name in _USUAL_TARGETS if name in TARGETS and name in self.skipped]

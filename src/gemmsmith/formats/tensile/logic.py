@@ -82,9 +82,9 @@ class Logic:
 
 def read_logic(path: Path, document: Any) -> Logic:
     top = document if isinstance(document, Map) else _from_list(path, document)
-    library, entry = top.section("Library"), top.section("ProblemType")
-    named = top.get("LibraryType")
-    library_type = library.get("distance") or "Euclidean" if named in ("Matching", None) else named
+    library, place = _size_table(top) if top is document else (top.section("Library"), [7])
+    entry, named = top.section("ProblemType"), top.get("LibraryType")
+    library_type = (library.get("distance") or "Euclidean") if named in ("Matching", None) else named
     if library_type not in (*_LITE_TYPES, *_DISTANCES):
         raise top.error(unknown("library type", shown(library_type).strip("'"), (*_LITE_TYPES, *_DISTANCES)))
     if not entry:
@@ -101,9 +101,6 @@ def read_logic(path: Path, document: Any) -> Logic:
         )
     solutions = _indexed(top)
     names, unknown_names = _parameter_names(solutions.values())
-    place = [7]  # Of the table, among the items of each list or the keys and values of each map on the way.
-    if top is document and "table" in library:
-        place = [2 * list(top).index("Library") + 1, 2 * list(library).index("table") + 1]
     chip = top.get("ArchitectureName")
     chips = [chip.get("Architecture") if isinstance(chip, Map) else chip, top.get("ScheduleName")]
     return Logic(
@@ -121,10 +118,22 @@ def read_logic(path: Path, document: Any) -> Logic:
     )
 
 
+def _size_table(top: Map) -> tuple[Map, list[int]]:
+    """Return the map form's `Library`, and where its table is among the keys and values of each map on the way."""
+    library = top.section("Library")
+    if "table" in library:
+        return library, [2 * list(top).index("Library") + 1, 2 * list(library).index("table") + 1]
+    if "ExactLogic" not in top:
+        return library, []
+    library.update(indexOrder=top.get("IndexOrder"), table=top["ExactLogic"])  # TensileLite keeps them at the top.
+    return library, [2 * list(top).index("ExactLogic") + 1]
+
+
 def _notes(solutions: Collection[Map], unknown_names: list[str]) -> Iterator[str]:
     if unknown_names:
         yield f"unknown names in solutions, taken to be derived and not applied: {', '.join(unknown_names)}"
-    if any(entry.get(key) for entry in solutions for key in HAND_WRITTEN):
+    kernels = filter(None, (entry.get(key) for entry in solutions for key in HAND_WRITTEN))
+    if any(not (isinstance(kernel, Map) and kernel.get("generated")) for kernel in kernels):
         yield HAND_WRITTEN_NOTE
     if any(entry.get("UseF32XEmulation") for entry in solutions):
         yield EMULATED_NOTE
@@ -144,6 +153,8 @@ def _from_list(path: Path, items: Any) -> Map:
     for word in items[11:14]:
         if word in ("Fp16AltImpl", "Fp16AltImplRound"):
             top[word] = True
+        elif isinstance(word, Map):
+            top["DefaultSolution"] = word
         elif word:
             top.setdefault("LibraryType", word)
     return top

@@ -60,7 +60,8 @@ _DERIVED = (
     "IndexUnrollB", "IndexUnrollM", "IndexUnrollMXSA", "IndexUnrollMXSB", "IndicesBatch", "IndicesFree",
     "IndicesSummation", "NumIndicesBatch", "NumIndicesFree", "NumIndicesLD", "NumIndicesSummation", "TLUA", "TLUB",
     "TLUMetadata", "TLUMXSA", "TLUMXSB", "Tensor0", "Tensor1", "TileA", "TileB", "TotalIndices", "MirrorDimsMetadata",
-    "MirrorDimsMXSA", "MirrorDimsMXSB", "DataTypeMetadata", "Index01MXSA", "Index01MXSB",
+    "MirrorDimsMXSA", "MirrorDimsMXSB", "DataTypeMetadata", "Index01MXSA", "Index01MXSB", "isMixMode",
+    "Int4EncodingA",  # It has a value in every type, and describes only int4 weights, which are not read.
 )  # fmt: skip
 KEYS = {
     *_FLAGS, *_CHOICES, *_TYPES, *_TYPE_LISTS, *_WITHOUT_KERNELS, *HINTS, *_DERIVED, "ActivationType", "NumIndicesC",

@@ -285,13 +285,14 @@ _HINTS = (
     ),
     *_subsumed(
         "ExpandPointerSwap SuppressNoLoadLoop OptNoLoadLoop LoopDoWhile TailloopInNll UnrollIncIsDepthU "
-        "AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB",
+        "AdaptiveGemm AdaptiveGemmGSUA AdaptiveGemmNTAB UseSubtileImpl",
         "The generator shapes the loop, its last passes and its run-time branches",
     ),
     *_subsumed(
         "UseSgprForGRO UseInstOffsetForGRO ThreadSeparateGlobalRead* GlobalRead2* LocalWrite2* LocalRead2* "
         "GlobalReadCoalesceGroup* GlobalReadCoalesceVector* VgprForLocalReadPacking LdsInitCVgprs "
-        "MagicDivAlg Fp8NoPackUpConversion MFMA_BF16_1K DisableVgprOverlapping PackGranularity",
+        "MagicDivAlg Fp8NoPackUpConversion MFMA_BF16_1K DisableVgprOverlapping PackGranularity UseDualFMAC "
+        "LDSSegmentInterleave",
         "The back end selects instructions and address forms",
     ),
     *_subsumed(
@@ -316,13 +317,13 @@ _HINTS = (
     *_subsumed(
         "TemporalHint TemporalHint* TemporalHintC TemporalHintD TemporalHintE TemporalHintWS TemporalHintMXS* "
         "TemporalHintMetadata NonVolatile NonVolatile* NonVolatileC NonVolatileD NonVolatileE NonVolatileWS "
-        "NonVolatileMXS* NonVolatileMetadata MemoryModifierFormat",
+        "NonVolatileMXS* NonVolatileMetadata MemoryModifierFormat NonTemporalGate TemporalHintGate NonVolatileGate",
         "The generator sets the cache policy; `cache_a` and its like ask for one",
         ANY,
     ),
     *_subsumed(
         "NumElementsPerBatchStore StoreSyncOpt GroupLoadStore InterleaveAlpha LdcEqualsLdd "
-        "ActivationFuncCall ActivationAlt",
+        "ActivationFuncCall ActivationAlt CompactLoopStore",
         "The generator orders the epilogue",
     ),
     *_subsumed(
@@ -337,7 +338,6 @@ _REFUSED = (
     *_refused("DebugStreamK DebugPersistentKernelLoopForever DisableAtomicFail", "it makes the result wrong"),
     *_refused("DirectToVgprMXS*", "block scales take the route of their operand", -1, 0),
     *_refused("ReuseAcrossPersistent", "each tile loads its own operands"),
-    *_refused("UseSubtileImpl", "there is one cooperative main loop"),
 )
 
 SECTIONS = {
