@@ -40,7 +40,7 @@ def convert(
         outcome = import_logic(files, output, target)
         finish(as_json, outcome.record(), outcome.text(output))
     elif len(files) == 1:
-        written = [str(path) for path in export_library(files[0], output, target)]
-        finish(as_json, {"files": written}, "\n".join(written))
+        logic = export_library(files[0], output, target)
+        finish(as_json, logic.record(), logic.text())
     else:
         raise InvalidInput("a tuned library is exported by itself; name it alone, or only logic files")

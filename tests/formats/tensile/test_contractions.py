@@ -108,7 +108,7 @@ def test_a_reduced_convolution_is_not_all_padding(tmp_path):
 def test_a_contractions_table_imports_and_exports(tmp_path):
     path = logic(tmp_path, [[[8, 9, 4, 5], [0, 1.0]]], **TWO_SUMS, NumIndicesC=2)
     import_logic([path], tmp_path / "first.json")
-    import_logic(export_library(tmp_path / "first.json", tmp_path / "logic"), tmp_path / "second.json")
+    import_logic(export_library(tmp_path / "first.json", tmp_path / "logic").files, tmp_path / "second.json")
     (entry,), (again,) = read_library(tmp_path / "first.json"), read_library(tmp_path / "second.json")
     assert (entry.problem.k, entry.problem.type.contraction.k) == (20, "kl")
     assert again == entry

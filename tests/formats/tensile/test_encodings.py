@@ -3,6 +3,7 @@
 import pytest
 from formats.tensile.tensile_files import HALF, config, first_job
 
+from gemmsmith.cli.options import ProblemFlags
 from gemmsmith.errors import Unsupported
 from gemmsmith.formats.tensile import read_file
 from gemmsmith.formats.tensile.document import load
@@ -10,6 +11,7 @@ from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import BF16, E2M1, E3M2, E4M3, E8M0, F16
 from gemmsmith.runtime import open_device
 from gemmsmith.selection import Entry, ranked, read_library, update_library
+from gemmsmith.solution import Solution
 from gemmsmith.solution.tensile.names import fixed_fields, subsumed_names
 from gemmsmith.targets import target_named
 from gemmsmith.tuning.build.checks import check_job
@@ -92,8 +94,26 @@ def test_an_exported_library_reads_back_the_same(tmp_path):
         for name, problem in problems
     ]
     update_library(tmp_path / "ours.json", entries)
-    import_logic(files := export_library(tmp_path / "ours.json", tmp_path / "logic"), tmp_path / "again.json")
+    files = export_library(tmp_path / "ours.json", tmp_path / "logic").files
+    import_logic(files, tmp_path / "again.json")
     assert set(read_library(tmp_path / "again.json")) == set(entries)
     types = [load(path)[4] for path in files]
     assert [(kind["DataTypeA"], kind["MXBlockA"]) for kind in types if "MXBlockA" in kind] == [(21, 32)]
     assert [kind["Sparse"] for kind in types if "Sparse" in kind] == [2]  # Row-major, so Tensile's B is our A.
+
+
+@pytest.mark.parametrize("weights", ["i4_1x128", "u8_row", "i8_1x32", "e4m3_row", "nvfp4"])
+def test_weights_that_tensile_cannot_name_are_left_out_of_an_export(tmp_path, weights):
+    solution = Solution(tile_m=32, tile_n=32, tile_k=32, instruction=(16, 16, 16, 1), workers_m=2)
+    low_bit, plain = (
+        Entry(target="gfx942", problem=ProblemFlags(dtype_b=name).problem(), solution=solution, basis="modelled")
+        for name in (weights, None)
+    )
+    update_library(library := tmp_path / "ours.json", [low_bit])
+    with pytest.raises(Unsupported, match="nothing can be exported"):
+        export_library(library, tmp_path / "logic")
+    update_library(library, [plain])
+    export = export_library(library, tmp_path / "logic")
+    assert "1 left out: Tensile has no type" in export.text()
+    import_logic(export.files, tmp_path / "again.json")
+    assert list(read_library(tmp_path / "again.json")) == [plain]

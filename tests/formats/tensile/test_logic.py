@@ -104,7 +104,7 @@ def test_an_exported_library_reads_back_the_same(tmp_path):
         for n, solution in enumerate(ranked(problem, target_named(name))[:6])
     ]
     update_library(tmp_path / "ours.json", entries)
-    files = export_library(tmp_path / "ours.json", tmp_path / "logic")
+    files = export_library(tmp_path / "ours.json", tmp_path / "logic").files
     import_logic(files, tmp_path / "again.json")
     assert set(read_library(tmp_path / "again.json")) == set(entries)
 

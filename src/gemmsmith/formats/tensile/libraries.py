@@ -23,6 +23,8 @@ from gemmsmith.formats.tensile.problem_type import read_type
 from gemmsmith.formats.tensile.records import size_record, solution_record, type_record
 from gemmsmith.formats.tensile.size import Size, for_type
 from gemmsmith.problem import Problem, ProblemType
+from gemmsmith.problem.block_scales import WHOLE_ROW
+from gemmsmith.problem.dtypes import E8M0, F32, I4, U4, U8
 from gemmsmith.problem.records import field_types, from_record, read_value, to_record
 from gemmsmith.selection.library.entries import Basis, Entry, Library
 from gemmsmith.selection.library.mirror import can_mirror, mirrored_problem, mirrored_solution
@@ -133,6 +135,14 @@ def _needs_transposing(problem_type: ProblemType) -> bool:
 
 def _as_tensile(problem_type: ProblemType) -> ProblemType:
     return mirrored_problem(Problem(problem_type, 0, 0, 0)).type if _needs_transposing(problem_type) else problem_type
+
+
+def has_tensile_type(problem_type: ProblemType) -> bool:
+    """Say whether a logic file can state this type. Tensile has no name for most formats of low-bit weights."""
+    if any(tensor.dtype in (I4, U4, U8) for tensor in (problem_type.a, problem_type.b)):
+        return False
+    scales = filter(None, (problem_type.scales_a, problem_type.scales_b))
+    return all(each.tensor.dtype in (E8M0, F32) and each.depth != WHOLE_ROW for each in scales)
 
 
 def exported(library: Library) -> Iterator[tuple[str, str]]:

@@ -9,10 +9,12 @@ from typing import Any
 from gemmsmith.collector import paused_collector
 from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.formats.tensile import Logic, read_file
-from gemmsmith.formats.tensile.libraries import exported, imported
+from gemmsmith.formats.tensile.libraries import exported, has_tensile_type, imported
 from gemmsmith.selection import Entry, Library, read_library, update_library
 from gemmsmith.targets import Target, target_named
 from gemmsmith.tuning.build.report import Reasons
+
+_NO_TENSILE_TYPE = "Tensile has no type for low-bit integers, nvfp4, or block scales that cover a whole row"
 
 
 @dataclass
@@ -35,6 +37,19 @@ class Import:
         lines += [f"{count} left out: {reason}" for reason, count in self.rejected.counts().items()]
         hints = [f"hints that our scheduler subsumes: {', '.join(sorted(self.subsumed))}"] * bool(self.subsumed)
         return "\n".join([*lines, *hints, *self.notes])
+
+
+@dataclass(frozen=True)
+class LogicExport:
+    files: list[Path]
+    refused: dict[str, int]  # The count of entries that were left out, for each reason.
+
+    def record(self) -> dict[str, Any]:
+        return {"files": list(map(str, self.files)), "refused": self.refused}
+
+    def text(self) -> str:
+        left_out = [f"{count} left out: {reason}" for reason, count in self.refused.items()]
+        return "\n".join([*map(str, self.files), *left_out])
 
 
 def import_logic(paths: Sequence[Path], library: Path, target: str | None = None) -> Import:
@@ -78,7 +93,13 @@ def entries_to_export(path: Path, target: str | None) -> Library:
     return library
 
 
-def export_library(path: Path, folder: Path, target: str | None = None) -> list[Path]:
+def export_library(path: Path, folder: Path, target: str | None = None) -> LogicExport:
     from gemmsmith.runtime.bundle import write_files  # It brings the generator, which an import does not need.
 
-    return write_files(folder, {name: text.encode() for name, text in exported(entries_to_export(path, target))})
+    entries = entries_to_export(path, target)
+    kept = Library(entry for entry in entries if has_tensile_type(entry.problem.type))
+    if not len(kept):
+        raise Unsupported(f"nothing can be exported: {_NO_TENSILE_TYPE}")
+    files = write_files(folder, {name: text.encode() for name, text in exported(kept)})
+    left_out = len(entries) - len(kept)
+    return LogicExport(files, {_NO_TENSILE_TYPE: left_out} if left_out else {})
