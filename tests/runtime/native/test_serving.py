@@ -179,6 +179,24 @@ def test_the_workspace_is_what_the_runtime_asks_for_the_chosen_solution(stand_in
         assert launcher.call("query", problem) == (0, counters + plan.workspace_bytes)
 
 
+def test_products_that_compute_different_things_can_be_told_apart():
+    device, tiny = open_device("gfx942", "emulator"), ProblemFlags(m=16, n=16, k=64, settings=["tile_k=32"])
+    products = (
+        tiny,
+        replace(tiny, activation="relu"),
+        replace(tiny, dtype_b="i4_1x32"),
+        replace(tiny, batch_invariant=True),
+    )
+    header = ServingHeader(entries_for(products, device), device.target, "gemm")
+    assert list(header.constants().values()) == [
+        "gemm_BF16_BF16_BF16_RCR_1",
+        "gemm_BF16_BF16_BF16_RCR_RELU",
+        "gemm_BF16_I4_1X32_BF16_RCR_B_SCALES",
+        "gemm_BF16_BF16_BF16_RCR_2",
+    ]
+    assert "batch_invariant: True */\n#define gemm_BF16_BF16_BF16_RCR_2 " in header.text()
+
+
 def build_for_the_example(folder, device, capsys, weight=WEIGHT):
     update_library(folder / "serving.json", split_entries(device, weight))
     assert main(["build", str(folder / "serving.json"), "-o", str(folder), "--header", "-j", "1", "--json"]) == 0

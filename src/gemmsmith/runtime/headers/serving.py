@@ -11,7 +11,9 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.kernels import MAIN, Launch, Ref, TensorMap, program_name
 from gemmsmith.kernels.description import WORKSPACE, WORKSPACE_ALIGN
 from gemmsmith.problem import ProblemType
+from gemmsmith.problem.operand_types import operand_label
 from gemmsmith.problem.problem import MAX_SIZE
+from gemmsmith.problem.records import to_record
 from gemmsmith.runtime.clearing import CLEAR_COUNTERS, clearing_kernel
 from gemmsmith.runtime.headers import templates
 from gemmsmith.runtime.headers.calls import MAX_STRIDE, PACKED, UnknownCall, stride_fields
@@ -36,10 +38,21 @@ def product_of(problem_type: ProblemType) -> ProblemType:
 
 
 def _label(product: ProblemType) -> str:
-    words = [*(str(each.dtype) for each in (product.a, product.b, product.d)), product.layout]
+    """Name a product by what it computes, so that the name keeps its meaning when the library gains others."""
+    words = [
+        operand_label(product, side) if product.scales(side) else product.tensors[side].dtype.name for side in "ab"
+    ]
+    words += [product.d.dtype.name, product.layout]
     words += [name for name in product.tensors if name not in ("a", "b", "d")]
+    words += [step for step in product.epilogue.step_names if step not in product.tensors]
     words += [*product.epilogue.scalars, *[product.batching] * (product.batching != "strided")]
     return re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).upper()
+
+
+def _settings(product: ProblemType) -> list[str]:
+    """List the options that no tensor or step shows, such as "pieces: f16x3"."""
+    fields = {name: value for name, value in to_record(product).items() if name != "batching"}
+    return [f"{name}: {value}" for name, value in fields.items() if isinstance(value, str | bool)]
 
 
 def _pointers(product: ProblemType) -> list[str]:
@@ -176,6 +189,7 @@ class ServingHeader:
             groups = [f"offsets: int32_t[batch], where each group ends along {product.ragged_axis}"]
             steps = [f"activations: {listed(each.name for each in product.epilogue.activations)}"]
             parts = [*tensors, *groups * bool(product.ragged_axis), *map(field, self._numbers[product])]
+            parts += _settings(product)
             text = re.sub(r"[*/?\\]", " ", "; ".join(parts + steps * bool(product.epilogue.activations)))
             yield "\n/* " + "\n * ".join(textwrap.wrap(text, 112)) + f" */\n#define {constant} {number}"
 
