@@ -221,3 +221,8 @@ MISTAKES = {
 def test_a_mistake_is_refused_with_its_place_or_value(message):
     with pytest.raises(gemmsmith.Error, match=message):
         MISTAKES[message]()
+
+
+def test_a_bare_integer_type_is_answered_with_its_own_formats():
+    with pytest.raises(gemmsmith.Error, match="Choose from: i4_1x32, i4_1x64, i4_1x128"):
+        gemmsmith.quantize(np.ones((2, 32), np.float16), "int4")

@@ -18,6 +18,7 @@ from gemmsmith.formats.hipblaslt.invocation import single_launch, tiles_of
 from gemmsmith.kernels import MAIN, build_kernel
 from gemmsmith.problem import Epilogue, Tensor, dense_problem
 from gemmsmith.problem.dtypes import BF16, C64, E4M3, E4M3FNUZ, F16, F32, F64, I8
+from gemmsmith.problem.records import from_record
 from gemmsmith.runtime.foreign import read_foreign
 from gemmsmith.runtime.host import sample_call
 from gemmsmith.selection import Entry, Library, update_library
@@ -27,6 +28,7 @@ from gemmsmith.tuning.hipblaslt.export import KERNEL_FOLDER, export_to_hipblaslt
 from gemmsmith.tuning.hipblaslt.trial import Trial, problem_for, ragged_sizes
 
 SMALL = Solution(tile_m=32, tile_n=32, tile_k=32, instruction=(16, 16, 16, 1), workers_m=2)
+SQUARED = {"function": {"steps": [["input", "acc"], ["mul", 0, 0]], "outputs": [{"name": "d", "parts": [1]}]}}
 VECTORS = Epilogue(scale_a=Tensor(F32, "m"), scale_b=Tensor(F32, "n"))
 CASES = {
     "bf16": ("gfx942", dense_problem(65, 33, 99, BF16), {"stagger": 4, "stagger_stride": 64}),
@@ -181,6 +183,8 @@ def test_a_modelled_choice_gives_way_but_a_measured_one_does_not(tmp_path):
         ("gfx942", dense_problem(64, 64, 64, F16, epilogue=Epilogue(amax=Tensor(F32, ""))), "with amax"),
         ("gfx942", dense_problem(64, 64, 64, F32, multiply_a=BF16, multiply_b=BF16), "before it rounds"),
         ("gfx950", dense_problem(64, 64, 64, E4M3, scaling="mx"), "block-scaled"),
+        ("gfx942", dense_problem(64, 64, 64, F32, pieces="f16x3"), "16-bit pieces are not exported"),
+        ("gfx942", dense_problem(64, 64, 64, F16, epilogue=from_record(Epilogue, SQUARED)), "epilogue functions"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_and_writes_nothing(tmp_path, target, problem, reason):

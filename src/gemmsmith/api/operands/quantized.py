@@ -220,7 +220,9 @@ def quantized_type(name: object) -> OperandType:
             "or name a format with scales, such as 'mxfp8' or 'e4m3_1x128'"
         )
     if not isinstance(name, str) or name not in QUANTIZED:
-        raise unknown("format", name, QUANTIZED)
+        # "int4" names the elements of several formats, but by its spelling it is nearest to "nvfp4".
+        alike = [each for each, facts in QUANTIZED.items() if str(name) in (facts.dtype.name, facts.dtype.numpy.name)]
+        raise unknown("format", name, alike or QUANTIZED)
     return QUANTIZED[name]
 
 

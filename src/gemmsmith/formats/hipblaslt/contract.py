@@ -14,7 +14,7 @@ from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Activation, DType, Epilogue, Problem, ProblemType, Tensor
 from gemmsmith.problem.dtypes import BF16, DTYPES, F16, F32, F64, I8, I32, TF32
 from gemmsmith.problem.epilogue.run_time import MAY_BE_NULL, RunTimeChoices
-from gemmsmith.selection.library.mirror import can_mirror, mirrored_problem, mirrored_solution
+from gemmsmith.selection.library.mirror import mirrored_problem, mirrored_solution
 from gemmsmith.solution import Solution
 from gemmsmith.solution.requirements import known_multiple
 from gemmsmith.targets import AmdTarget, Target
@@ -40,10 +40,12 @@ def column_major(problem: Problem, solution: Solution) -> tuple[Problem, Solutio
 
 def _type_refusals(own: ProblemType) -> Iterator[str]:
     (a, b), steps = own.factor_types, own.epilogue
-    if not can_mirror(own) or own.batching == "pointers":
+    if own.batching not in ("single", "strided") or own.contraction:
         yield "only single products and strided batches are exported, not groups, pointer arrays or contractions"
     if own.is_encoded:
         yield "block-scaled, sub-byte and sparse operands are not exported; their arguments change between releases"
+    if own.pieces:
+        yield "products from 16-bit pieces are not exported"
     if a.kind == "complex" or own.acc_type is F16:
         yield "complex products and sums in f16 are not exported"
     for stored, factor in ((own.a.dtype, a), (own.b.dtype, b)):

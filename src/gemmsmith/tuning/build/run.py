@@ -94,7 +94,10 @@ def build_files(paths: Sequence[Path], folder: Path, options: Options, progress:
             libraries[path] = read_library(path).for_target(target.name) if target else read_library(path)
             continue
         if options.header is not None:
-            raise InvalidInput(f"--header needs a tuned library, which {path} is not; `gemmsmith convert` makes one")
+            raise InvalidInput(
+                f"--header needs a tuned library, which {path} is not; "
+                "`gemmsmith tune` makes one from a config, and `gemmsmith convert` from logic files"
+            )
         plan = plan_file(path, target, options.solution, run_time=options.run_time_epilogue)
         streams += [
             _Stream(section, wanted=min(options.limit or section.count, section.count) or 1)
