@@ -24,6 +24,7 @@ from gemmsmith.problem.dtypes import BF16, E4M3, E5M2, F16, I8, TF32
 from gemmsmith.runtime import prepare
 from gemmsmith.runtime.host import check, sample_call
 from gemmsmith.targets import target_named
+from gemmsmith.targets.target import multiply_add
 
 HOPPER = target_named("sm_90a")
 ALONE = {"cluster_m": 1, "cluster_n": 1, "cluster_k": 1, "split_k": 1, "stream_k": 0, "swap": False, "ping_pong": False}
@@ -88,7 +89,17 @@ def compared(name, a, b):
     return ir.select(binary(name, a, b), 1, 0)
 
 
+def summed_as_words(a, b):
+    """A double that is written a word at a time stays in two registers, which a multiply must write back to."""
+    total = ir.variable(ir.words(2), uniform=False)
+    for word in range(2):
+        total.set(ir.extract(a, word), word)
+    ir.multiply(multiply_add(dtypes.F64, HOPPER.lanes), total, b, ir.constant(2.0, F64))
+    return [ir.extract(total, 0, F64)]
+
+
 OPERATIONS = {
+    "sums as words": summed_as_words,
     "floats": lambda a, b: [
         *(binary(name, a, b) for name in ("add", "sub", "mul", "min", "max")),
         *(compared(name, a, b) for name in ("lt", "le", "eq", "ne")),
@@ -122,6 +133,7 @@ OPERATIONS = {
 OPERATION_CASES = [
     ("floats", F32),
     ("floats", F64),
+    ("sums as words", F64),
     ("functions", F32),
     ("narrow floats", F32),
     ("pairs", F32),
