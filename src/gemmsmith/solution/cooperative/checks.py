@@ -5,6 +5,7 @@ from gemmsmith.solution.cooperative.encoded_checks import block_refusals, encodi
 from gemmsmith.solution.cooperative.geometry import CooperativeGeometry
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.targets.amd import SIMDS_PER_UNIT
+from gemmsmith.targets.target import TransposingRead
 
 _ABOUT_SHARED_MEMORY = ("direct_to_shared", "loads_coalesced", "wave_separate", "pad", "pad_interval")
 
@@ -82,10 +83,14 @@ def _transposing_refusals(g: CooperativeGeometry, side: str) -> Refusals:
                 [name, f"load_width_{side}", "buffer_load"],
             )
     elif not g.smallest_tile(side) and not plan.is_copied:
-        yield Refusal(
-            f"{name} reads aligned vectors of {read.size} bytes, which this padding breaks up; drop pad_{side}",
-            [name, f"pad_{side}", f"pad_interval_{side}"],
-        )
+        yield broken_vectors(side, read)
+
+
+def broken_vectors(side: str, read: TransposingRead) -> Refusal:
+    """Return the refusal of a padding that leaves no arrangement of the tile for a transposing read."""
+    name, pad, interval = f"transposing_reads_{side}", f"pad_{side}", f"pad_interval_{side}"
+    text = f"{name} reads aligned vectors of {read.size} bytes, which this padding breaks up; drop {pad} and {interval}"
+    return Refusal(text, [name, pad, interval])
 
 
 def _load_refusals(g: CooperativeGeometry, side: str) -> Refusals:

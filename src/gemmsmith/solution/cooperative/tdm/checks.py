@@ -1,6 +1,6 @@
 """Why a solution for the Tensor Data Mover cannot be built. The cooperative loop's checks apply too."""
 
-from gemmsmith.solution.cooperative.checks import cooperative_refusals
+from gemmsmith.solution.cooperative.checks import broken_vectors, cooperative_refusals
 from gemmsmith.solution.cooperative.tdm.geometry import TdmGeometry, TdmTile
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.targets.tdm import MAX_ITERATIONS, PAD_BYTES, PAD_INTERVAL_BYTES
@@ -111,13 +111,8 @@ def _padding_refusals(g: TdmGeometry, name: str) -> Refusals:
         tiles = [tile for tile in tiles if tile.pad]
     if any(tile.padding and g.slabs(name, tile) for tile in tiles):
         return
-    if not tiles:
-        yield Refusal(
-            f"this padding breaks up the aligned vectors in which {name.upper()} is read; "
-            f"drop {pad_name} and pad_interval_{name}",
-            [pad_name, f"pad_interval_{name}"],
-        )
-        return
+    if not tiles and (read := g.transposing_read(name)):  # Nothing else rules out every arrangement.
+        yield broken_vectors(name, read)
     tile = next((tile for tile in tiles if tile.padding), tiles[0])
     if tile.pad and tile.pad not in PAD_BYTES:
         nearest = min(
