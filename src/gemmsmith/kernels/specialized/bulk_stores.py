@@ -163,9 +163,8 @@ class Staging:
 
     def _write(self, box: Box, pieces: Sequence[Value], start: Value, row_bytes: int) -> None:
         output, lane, (down, across) = box.output, ir.lane_id(), self.g.store_axes
-        if (
-            self.g.transposes_boxes
-        ):  # Lanes give the lines of four matrices: two halves of 8 lines, and then of the next 8.
+        if self.g.transposes_boxes:
+            # Lanes give the lines of four matrices: two halves of 8 lines, and then of the next 8.
             for index, value in enumerate(pieces):
                 place = swizzled(lane % 8 + lane // 16 * 8, lane // 8 % 2 * 16, 0, 2 * STORE_ROWS, index * 16)
                 ir.store_matrices(self.buffer, start + place, value, transpose=True)

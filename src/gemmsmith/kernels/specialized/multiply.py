@@ -34,53 +34,81 @@ class Hooks(NamedTuple):
 
 
 def multiply_work_item(ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, hooks: Hooks) -> None:
-    """Every group ends in a ragged tile, so there a worker has a loop for each number of rows that it may find."""
-    g = ring.g
-    rows = item.limit("m") - _worker_origin(g, "m")
-
-    def clear() -> None:
-        """Clear the sums again in this branch. Then ptxas drops every clearing that a multiply overwrites."""
-        if _overwrites_sums(g):
-            acc.clear()
-
-    def choose(parts: Sequence[tuple[int, MatrixInstruction, list[int]]]) -> None:
-        if not parts:
-            clear()
-            for chunk in ir.counted(item.chunks):
-                ring.full(cursor.stage).wait(cursor.phase)
-                ring.release(cursor.stage)
-                hooks.after_chunk(chunk)
-                cursor.advance()
-            return hooks.pass_turn()
-        fewest, instruction, tiles = parts[0]
-        # ptxas serialises multiplies that a path might leave running, so each loop's last wait lies in its branch.
-        with ir.when((item.chunks > 0) & (rows > fewest if g.kernel_type.ragged_axis == "m" else True)):
-            clear()
-            loop = _Loop(ring, cursor, item, acc, instruction, tiles, hooks)
-            (loop.decoding if g.decodes else loop.promoting if g.promotes else loop.overlapped)()
-        with ir.otherwise():
-            if g.kernel_type.ragged_axis == "m":
-                choose(parts[1:])
-            else:
-                clear()
-                hooks.pass_turn()
-        return None
-
-    def bisect(widths: range) -> None:
-        """Under `tile_rows` there are many loops, and every branch on the way is a miss in the instruction cache."""
-        if len(widths) == 1:
-            return choose([(0, g.narrowed(widths[0]), list(range(len(acc.tiles))))])
-        half = len(widths) // 2
-        with ir.when(rows <= widths[half - 1]):
-            bisect(widths[:half])
-        with ir.otherwise():
-            bisect(widths[half:])
-        return None
-
+    """Branch to the main loop that suits the rows of this worker, and run it."""
+    g, branches = ring.g, _Branches(ring, cursor, item, acc, hooks)
     if g.solution.tile_rows:
-        bisect(range(ROW_STEP, g.solution.tile_m + 1, ROW_STEP))
+        branches.by_height(range(ROW_STEP, g.solution.tile_m + 1, ROW_STEP))
+    elif g.kernel_type.ragged_axis == "m":
+        branches.by_rows_left(list(_parts_of_tile(g)))
     else:
-        choose(list(_parts_of_tile(g)))
+        branches.only(next(_parts_of_tile(g)))
+
+
+class _Part(NamedTuple):
+    """What one of a worker's main loops multiplies."""
+
+    too_few_rows: int  # A smaller part serves up to this many.
+    instruction: MatrixInstruction
+    tiles: list[int]
+
+
+class _Branches:
+    """ptxas serialises multiplies that a path might leave running, so each loop's last wait lies in its own branch."""
+
+    def __init__(self, ring: StageRing, cursor: Cursor, item: WorkItem, acc: Accumulator, hooks: Hooks) -> None:
+        self.ring, self.cursor, self.item, self.acc, self.hooks = ring, cursor, item, acc, hooks
+        self.g = ring.g
+        self.rows = item.limit("m") - _worker_origin(self.g, "m")
+
+    def only(self, part: _Part) -> None:
+        """Run this part's loop, unless there is nothing of K."""
+        with ir.when(self.item.chunks > 0):
+            self._multiply(part)
+        with ir.otherwise():
+            self._clear()
+            self.hooks.pass_turn()
+
+    def by_height(self, heights: range) -> None:
+        """Bisect the many heights of `tile_rows`, since every branch on the way is a miss in the instruction cache."""
+        if len(heights) == 1:
+            self.only(_Part(0, self.g.narrowed(heights[0]), list(range(len(self.acc.tiles)))))
+            return
+        half = len(heights) // 2
+        with ir.when(self.rows <= heights[half - 1]):
+            self.by_height(heights[:half])
+        with ir.otherwise():
+            self.by_height(heights[half:])
+
+    def by_rows_left(self, parts: Sequence[_Part]) -> None:
+        """Try the parts from the largest, since only the last tile of a group is ragged. A worker may have no rows."""
+        if not parts:
+            self._release_unread()
+            return
+        with ir.when((self.item.chunks > 0) & (self.rows > parts[0].too_few_rows)):
+            self._multiply(parts[0])
+        with ir.otherwise():
+            self.by_rows_left(parts[1:])
+
+    def _multiply(self, part: _Part) -> None:
+        self._clear()
+        loop = _Loop(self.ring, self.cursor, self.item, self.acc, part.instruction, part.tiles, self.hooks)
+        (loop.decoding if self.g.decodes else loop.promoting if self.g.promotes else loop.overlapped)()
+
+    def _release_unread(self) -> None:
+        """Follow the ring without multiplying, since the producer waits for every worker."""
+        ring, cursor = self.ring, self.cursor
+        self._clear()
+        for chunk in ir.counted(self.item.chunks):
+            ring.full(cursor.stage).wait(cursor.phase)
+            ring.release(cursor.stage)
+            self.hooks.after_chunk(chunk)
+            cursor.advance()
+        self.hooks.pass_turn()
+
+    def _clear(self) -> None:
+        """Clear the sums again in this branch. Then ptxas drops every clearing that a multiply overwrites."""
+        if _overwrites_sums(self.g):
+            self.acc.clear()
 
 
 def _overwrites_sums(g: SpecializedGeometry) -> bool:
@@ -88,15 +116,15 @@ def _overwrites_sums(g: SpecializedGeometry) -> bool:
     return g.solution.store_in_loop and not (g.instruction.indices or g.decodes or g.promotes)
 
 
-def _parts_of_tile(g: SpecializedGeometry) -> Iterator[tuple[int, MatrixInstruction, list[int]]]:
-    """Yield each loop, largest first: the rows that it must exceed, its instruction, and its instruction tiles."""
+def _parts_of_tile(g: SpecializedGeometry) -> Iterator[_Part]:
+    """Yield a part for each number of rows that a worker may find at the end of a group, the whole tile first."""
     starts = g.accumulator.offsets("m")[:: g.instruction.d.registers]
     if g.solution.swap and g.repeats("m") == 1 and g.instruction.n % WIDTH_STEP == 0:
         for width in range(g.instruction.n, 0, -WIDTH_STEP):
-            yield width - WIDTH_STEP, g.narrowed(width), list(range(len(starts)))
+            yield _Part(width - WIDTH_STEP, g.narrowed(width), list(range(len(starts))))
     else:
         for last in sorted(set(starts), reverse=True):
-            yield last, g.instruction, [tile for tile, start in enumerate(starts) if start <= last]
+            yield _Part(last, g.instruction, [tile for tile, start in enumerate(starts) if start <= last])
 
 
 def _worker_origin(g: SpecializedGeometry, axis: str) -> Value:
@@ -236,7 +264,7 @@ class _Loop:
 
     def _product(self, stage: Value, tile: int, k: int, into: Var) -> SharedProduct:
         g = self.ring.g
-        first, second = (self._matrix(stage, side, tile, k) for side in ("ba" if g.solution.swap else "ab"))
+        first, second = (self._matrix(stage, side, tile, k) for side in g.instruction_sides)
         if not self.instruction.indices:
             return SharedProduct(into, first, second)
         index_set = k // self.instruction.k % g.index_sets

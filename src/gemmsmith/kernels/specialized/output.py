@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 
 from gemmsmith import ir
+from gemmsmith.arithmetic import ceil_div
 from gemmsmith.ir import Accumulator, Fragment, Operand, Signal, Value
 from gemmsmith.kernels.access import Place
 from gemmsmith.kernels.epilogue.columns import alternates
@@ -75,8 +76,8 @@ class SpecializedOutput(Output):
                 tile = {**epilogue.tile, "n": min(epilogue.tile["n"], columns.period or epilogue.tile["n"])}
                 per_line = LINE_BYTES // tensor.dtype.bytes // (2 if alternates(tensor, columns) else 1)
                 lines = (
-                    Digit(fast, -(-tile[fast] // per_line), per_line),
-                    Digit(slow, -(-tile[slow] // g.tile_threads), g.tile_threads),
+                    Digit(fast, ceil_div(tile[fast], per_line), per_line),
+                    Digit(slow, ceil_div(tile[slow], g.tile_threads), g.tile_threads),
                 )
                 limit: dict[str, Operand] = {
                     axis: ir.minimum(places_of(item.product, axis) - epilogue.corner[axis], tile[axis]) for axis in "mn"

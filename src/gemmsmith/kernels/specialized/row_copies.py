@@ -16,17 +16,33 @@ from gemmsmith.targets import MAX_ACCESS_BYTES
 UNITS = LINE_BYTES // MAX_ACCESS_BYTES  # In a line. The swizzle has as many lines in its period.
 
 
-class RowCopies:
-    """One work item's copies, for one thread."""
+class ThreadCopies:
+    """One work item's copies, for one of the producer's threads. It takes one unit of one line in each pass."""
 
     def __init__(self, ring: StageRing, side: str, item: WorkItem) -> None:
         g = ring.g
         self.ring, self.side, self.item, self.boxes = ring, side, item, g.boxes(side)
-        self.view, threads = item.product.view(side), len(g.producer_waves) * g.target.lanes
+        self.view = item.product.view(side)
+        threads = len(g.producer_waves) * g.target.lanes
+        self.line, self.unit = ir.thread_id() % threads // UNITS, ir.thread_id() % UNITS
+        self.first_lines = range(0, self.boxes.lines, threads // UNITS)  # Of each pass.
+
+    def _place(self, stage: Value) -> Value:
+        """Return where this thread's unit of the first pass belongs."""
+        swizzled = self.line * LINE_BYTES + (self.unit ^ (self.line % UNITS)) * MAX_ACCESS_BYTES
+        return self.ring.offset(stage, self.side) + swizzled
+
+    def _takes_part(self, first_line: int) -> Value | bool:
+        """Say whether this thread has a line in that pass. The last one may reach past the box."""
+        lines_left = self.boxes.lines - first_line
+        return self.first_lines.step <= lines_left or self.line < lines_left
+
+
+class RowCopies(ThreadCopies):
+    def __init__(self, ring: StageRing, side: str, item: WorkItem) -> None:
+        super().__init__(ring, side, item)
         assert self.view.rows
         self.index, self.wide = self.view.rows, self.view.tensor.far
-        self.line, self.unit = ir.thread_id() % threads // UNITS, ir.thread_id() % UNITS
-        self.first_lines = range(0, self.boxes.lines, threads // UNITS)
         self.is_along_k = self.boxes.axes[0] == "k"
         self.entries = [ir.variable(ir.I32, uniform=False) for _ in self.first_lines] if self.is_along_k else []
         if self.is_along_k:
@@ -59,12 +75,10 @@ class RowCopies:
         rows_left = size(slow) - corner[slow] - self.line
         length_left = size(fast) - corner[fast] - self.unit * (boxes.line_length // UNITS)
         base = self.view.address + self.view.offset(fast, corner[fast])
-        swizzled = self.line * LINE_BYTES + (self.unit ^ (self.line % UNITS)) * MAX_ACCESS_BYTES
-        place = ring.offset(stage, self.side) + swizzled
+        place = self._place(stage)
         for offset, further in zip(offsets, self.first_lines, strict=True):
             row = Pointer(base + offset) if self.wide else Pointer(ir.window(base), offset)
-            is_whole_pass = further + self.first_lines.step <= boxes.lines
-            with ir.when(is_whole_pass or self.line < boxes.lines - further):
+            with ir.when(self._takes_part(further)):
                 for column in range(boxes.columns):
                     is_inside = (rows_left > further) & (length_left > column * boxes.line_length)
                     target = place + (further * LINE_BYTES + column * boxes.box_bytes)

@@ -11,7 +11,7 @@ from gemmsmith import ir
 from gemmsmith.ir import Pointer, Value
 from gemmsmith.kernels.scheduler.work import WorkItem
 from gemmsmith.kernels.specialized.ring import StageRing
-from gemmsmith.kernels.specialized.row_copies import UNITS
+from gemmsmith.kernels.specialized.row_copies import UNITS, ThreadCopies
 from gemmsmith.solution.operands.plan import AXIS_OF
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.targets import MAX_ACCESS_BYTES
@@ -24,21 +24,15 @@ class _Part(NamedTuple):
     paddings: list[Value]
 
 
-class WindowCopies:
-    """One work item's copies, for one thread."""
-
+class WindowCopies(ThreadCopies):
     def __init__(self, ring: StageRing, side: str, item: WorkItem) -> None:
-        g = ring.g
-        self.ring, self.side, self.item, self.boxes, self.axis = ring, side, item, g.boxes(side), AXIS_OF[side]
-        self.view, threads = item.product.view(side), len(g.producer_waves) * g.target.lanes
+        super().__init__(ring, side, item)
         assert self.view.indices
-        self.indices, (slow, fast), length = self.view.indices, self.boxes.axes, self.boxes.line_length
-        self.line, self.unit = ir.thread_id() % threads // UNITS, ir.thread_id() % UNITS
+        self.indices, self.axis = self.view.indices, AXIS_OF[side]
+        slow, fast = self.boxes.axes
+        length = self.boxes.line_length
         self.origin = {slow: self.line, fast: self.unit * (length // UNITS)}
-        self.steps = {
-            slow: range(0, self.boxes.lines, threads // UNITS),
-            fast: range(0, self.boxes.columns * length, length),
-        }
+        self.steps = {slow: self.first_lines, fast: range(0, self.boxes.columns * length, length)}
         batch, last = self.indices.padding_parts("batch", item.product.index), item.product.size(self.axis) - 1
         last = last if self.axis == slow else last - (length // UNITS - 1)
         self.rows = {}
@@ -57,8 +51,7 @@ class WindowCopies:
         ring, boxes, (slow, fast) = self.ring, self.boxes, self.boxes.axes
         first = self.item.chunk_number(chunk) * ring.g.solution.tile_k + self.origin["k"]
         depths = {step: self._part("k", first + step) for step in self.steps["k"]}
-        swizzled = self.line * LINE_BYTES + (self.unit ^ (self.line % UNITS)) * MAX_ACCESS_BYTES
-        place = ring.offset(stage, self.side) + swizzled
+        place = self._place(stage)
         for line, column in product(self.steps[slow], self.steps[fast]):
             steps = {slow: line, fast: column}
             row, depth = self.rows[steps[self.axis]], depths[steps["k"]]
@@ -66,6 +59,6 @@ class WindowCopies:
             is_inside = is_inside & (first + steps["k"] < self.item.product.size("k"))
             source = Pointer(ir.window(self.base), row.offset + depth.offset, mask=is_inside)
             target = place + (line * LINE_BYTES + column // boxes.line_length * boxes.box_bytes)
-            with ir.when(line + self.steps[slow].step <= boxes.lines or self.line < boxes.lines - line):
+            with ir.when(self._takes_part(line)):
                 ir.copy_to_shared(source, ring.buffer, target, MAX_ACCESS_BYTES)
         ring.full(stage).arrive_after_copies()
