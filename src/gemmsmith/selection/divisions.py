@@ -26,6 +26,7 @@ def split(g: Geometry, slices: int) -> Fields:
     """With every tile in flight at once the operands are read once, and L2 is better spent on the partial sums.
 
     On Hopper, neighbours outside a cluster share their requests if they take the same slice. That gained up to 60%.
+    `specialized.kernel_set` makes the same changes to whole tables of traits.
     """
     fields: Fields = {"split_k": slices}
     if g.solution.store == "bulk":

@@ -12,6 +12,7 @@ from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import BF16
 from gemmsmith.selection import estimate_microseconds, ranked
 from gemmsmith.selection.specialized import cost
+from gemmsmith.selection.specialized.demands import traits
 from gemmsmith.selection.specialized.fit import fitted
 from gemmsmith.solution import geometry
 from gemmsmith.targets import target_named
@@ -65,3 +66,11 @@ def test_halving_the_rate_that_bounds_a_product_about_doubles_its_time(sizes, ra
 def test_groups_of_a_few_rows_get_a_tile_of_few_rows(card):
     problem = dense_problem(512, 1536, 2048, BF16, batch=128, batching="ragged_m")
     assert ranked(problem, HOPPER, card)[0].tile_m <= 32
+
+
+@pytest.mark.parametrize(("fixed", "stages"), [({}, 8), ({"stages": 3}, 3)])
+def test_a_low_tile_is_priced_with_the_stages_that_its_launch_has(fixed, stages):
+    problem = dense_problem(96, 128, 64, BF16)
+    shape = {"tile_m": 256, "tile_n": 128, "tile_rows": 48, "cluster_m": 1}
+    g = geometry(problem.type, ranked(problem, HOPPER, fixed=shape | fixed)[0], HOPPER)
+    assert traits(g).stages == g.stages_for(48) == stages

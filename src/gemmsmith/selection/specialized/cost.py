@@ -20,6 +20,7 @@ from gemmsmith.selection.memory_cost import dram_microseconds, overlapped
 from gemmsmith.selection.specialized.demands import MB, Demands, Sizes, Traits, demands, sizes, traits
 from gemmsmith.selection.specialized.fit import Rates, fitted
 from gemmsmith.solution import SpecializedGeometry
+from gemmsmith.solution.specialized.registers import MOST_CONSUMER_REGISTERS, WARPGROUP_WAVES
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
 
@@ -29,6 +30,8 @@ TILE_CYCLES = 1000  # From a tile's first multiply to the next tile's, however s
 LEAST_GROUP_ROWS = 48  # Hardly any shorter groups were timed, so for those the correction would only guess.
 TIMED_MICROSECONDS = 1300  # Few longer launches were timed, so by twice this the correction counts only half.
 IDLE_PRICE = 0.02  # Where DRAM hides everything else, a tile that is mostly empty should not win by the fit's noise.
+# A consumer's registers besides its sums: for addresses, for vectors or a narrow box, and for a matrix's two boxes.
+ADDRESS_WORDS, VECTOR_WORDS, MATRIX_WORDS = 32, 8, 24
 # Kernels that are timed in turn share one clock, so none pays for its own power. In a long run of one kernel on an
 # H100, 16 KiB more from L2 for each 1000 cycles of multiplies cost a further 1 to 7%. Instructions of 128 columns,
 # which read a fifth more of shared memory than those of 256, cost 4 to 7%, and those of 192 cost 1 to 4%.
@@ -46,16 +49,26 @@ def resident_groups(g: SpecializedGeometry, chip: Chip) -> int:
 
 
 def is_comfortable(g: SpecializedGeometry) -> bool:
-    """The epilogue holds two boxes of each matrix that it reads, but a function only one narrow box of a staged one."""
-    program, is_function = g.kernel_type.epilogue.program, g.kernel_type.epilogue.function is not None
-    matrices = sum(program.columns_of(name).parts for name, tensor in program.inputs.items() if len(tensor.axes) == 2)
-    if g.consumer_waves >= 16 and g.spare_registers < 32 + 8 * bool(program.inputs):  # Each has only 112.
+    """Say whether the sums and the epilogue's inputs fit in the most registers that any consumer has.
+
+    Four consumers have only 112 each, so they are also held to what they really have to spare.
+    """
+    has_inputs = bool(g.kernel_type.epilogue.program.inputs)
+    if g.consumer_waves >= 4 * WARPGROUP_WAVES and g.spare_registers < ADDRESS_WORDS + VECTOR_WORDS * has_inputs:
         return False
-    if not is_function:
-        return g.accumulator_words + 32 + 8 * bool(program.inputs) + 24 * matrices <= 240
-    vectors, staged = any(len(tensor.axes) == 1 for tensor in program.inputs.values()), len(g.staged_inputs)
+    return g.accumulator_words + ADDRESS_WORDS + _input_words(g) <= MOST_CONSUMER_REGISTERS
+
+
+def _input_words(g: SpecializedGeometry) -> int:
+    """The epilogue holds two boxes of each matrix that it reads, but a function only one narrow box of a staged one."""
+    program = g.kernel_type.epilogue.program
+    matrices = sum(program.columns_of(name).parts for name, tensor in program.inputs.items() if len(tensor.axes) == 2)
+    if not g.kernel_type.epilogue.function:
+        return VECTOR_WORDS * bool(program.inputs) + MATRIX_WORDS * matrices
+    has_vectors = any(len(tensor.axes) == 1 for tensor in program.inputs.values())
+    staged = len(g.staged_inputs)
     is_wide = staged > 1 and g.instruction.n > 128  # Its sums are then freed too late to make room.
-    return g.accumulator_words + 32 + 8 * (vectors + staged + is_wide) + 24 * (matrices - staged) <= 240
+    return VECTOR_WORDS * (has_vectors + staged + is_wide) + MATRIX_WORDS * (matrices - staged)
 
 
 def specialized_tables(problem: Problem, geometries: Sequence[SpecializedGeometry], chip: Chip) -> tuple[Traits, Sizes]:

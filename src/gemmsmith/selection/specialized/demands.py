@@ -16,7 +16,7 @@ from gemmsmith.selection.tile_order import NEIGHBOURS, patch_height, shared_requ
 from gemmsmith.solution import SpecializedGeometry
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.stores import STORE_ROWS
-from gemmsmith.solution.specialized.varying_rows import MOST_VARYING_STAGES
+from gemmsmith.solution.specialized.varying_rows import stages_that_fit
 from gemmsmith.targets import Chip
 from gemmsmith.targets.target import KIB
 
@@ -50,7 +50,8 @@ class Traits(NamedTuple):
     evicts_b: Any
     shares_requests: Any
     varies: Any  # It has `tile_rows`.
-    ring: Any  # KiB for all stages.
+    ring_bytes: Any
+    stage_slots: Any  # The most stages that any launch has.
     # One stage.
     multiply: Any
     operand_reads: Any
@@ -86,7 +87,7 @@ def with_rows(t: Traits, rows: Any) -> Traits:
         **{name: getattr(t, name) * share for name in ("multiply", "bytes_a", "stored", "unstaged")},
         tile_m=rows,
         operand_reads=t.operand_reads * (_INSTRUCTION_ROWS + rows) / (_INSTRUCTION_ROWS + t.tile_m),
-        stages=np.minimum(t.ring // (t.bytes_a * share + t.bytes_b), MOST_VARYING_STAGES),
+        stages=stages_that_fit(rows, t.bytes_b * KIB, t.ring_bytes, t.stage_slots),
     )
 
 
@@ -107,7 +108,8 @@ def _of_whole_tile(g: SpecializedGeometry) -> Traits:
         **{f"evicts_{name}": name in solution.evict_first for name in "ab"},
         shares_requests=shares_requests(solution),
         varies=solution.tile_rows > 0,
-        ring=g.ring_bytes / KIB,
+        ring_bytes=g.ring_bytes,
+        stage_slots=g.stage_slots,
         multiply=count * instruction.cycles / 1000,
         operand_reads=count * rows_read / 4 / 1000,
         promotion=g.promotes * area / 128 * (solution.tile_k // g.run_depth) / 1000,

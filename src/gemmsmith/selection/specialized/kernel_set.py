@@ -42,7 +42,7 @@ def stand_in(problem: Problem) -> Problem:
     end = FIRST_RANGE
     while end < problem.m and end * 16 <= MAX_SIZE:
         end *= 16
-    step = max(64, 1 << problem.k.bit_length() >> 4)
+    step = max(64, (1 << problem.k.bit_length()) >> 4)
     straddle = max(8, problem.type.k_multiple) * bool(problem.k % 64)  # Line-straddling rows stay so.
     return replace(problem, m=end, k=problem.k // step * step + straddle)
 
@@ -100,17 +100,24 @@ def _prices(
         tables[""] = np.minimum(tables[""], _where(varies & (rows > SKINNY_ROWS), with_rows(t, each), s, chip))
     if workspace_bytes:
         has_room = (2 * s.units * t.occupancy * t.tile_m * t.tile_n * 4 <= workspace_bytes) & ~varies
-        slices, is_bulk = deepest_split(*counts), 1 - t.remaps - t.stores_directly
-        hints = {name: np.maximum(getattr(t, name), is_bulk) for name in ("remaps", "evicts_a", "evicts_b")}
-        split = t._replace(has_finishing=np.ones(1), held_share=np.zeros(1), **hints)
-        split = split._replace(shares_requests=t.shares_requests * (1 - s.is_ragged))
-        tables["split_k"] = _where(
-            has_room & (slices > 1) & (t.hides_stores == 0), split, s._replace(split_k=slices), chip
-        )
+        slices = deepest_split(*counts)
+        suits = has_room & (slices > 1) & (t.hides_stores == 0)
+        tables["split_k"] = _where(suits, _when_split(t, s), s._replace(split_k=slices), chip)
         suits = has_room & is_worth_streaming(*counts, STREAM_K_GAIN) & (t.cluster_k == 1) & (s.is_ragged == 0)
         streamed = t._replace(meets=np.ones(1), is_stream_k=np.ones(1), shares_requests=np.zeros(1))
         tables["stream_k"] = _where(suits, streamed, s._replace(whole_rounds_split=np.zeros(1)), chip)
     return tables
+
+
+def _when_split(t: Traits, s: Sizes) -> Traits:
+    """Return the traits as `divisions.split` leaves them. That would need a geometry for each, which is too slow."""
+    is_bulk = 1 - t.remaps - t.stores_directly
+    return t._replace(
+        **{name: np.maximum(getattr(t, name), is_bulk) for name in ("remaps", "evicts_a", "evicts_b")},
+        has_finishing=np.ones(1),
+        held_share=np.zeros(1),
+        shares_requests=t.shares_requests * (1 - s.is_ragged),  # Groups cannot be launched slice by slice.
+    )
 
 
 def _where(suits: Array, t: Traits, s: Sizes, chip: Chip) -> Array:

@@ -49,7 +49,7 @@ def specialized_refusals(g: SpecializedGeometry) -> Refusals:
             f"evict_first={solution.evict_first} is a hint to bulk stores; use store=bulk, or cache_d=streaming",
             ["evict_first", "store", "cache_d"],
         )
-    if g.register_split and g.register_split[1] <= MOST_PRODUCER_REGISTERS:
+    if g.register_split and g.register_split.consumer <= MOST_PRODUCER_REGISTERS:
         yield Refusal(f"occupancy={solution.occupancy} leaves the consumers too few registers; lower it", ["occupancy"])
     if solution.ping_pong and not solution.takes_many_tiles:
         yield Refusal(
@@ -138,7 +138,7 @@ def _gathering_refusals(g: SpecializedGeometry, side: str) -> Refusals:
     if g.kernel_type.tensors[side].whole < 16:
         yield Refusal(f"this loop gathers {side.upper()} in whole units of 16 bytes; use loop=cooperative", ["loop"])
     if g.kernel_type.contraction and g.register_split:
-        yield from _window_register_refusals(g, side, g.register_split[0])
+        yield from _window_register_refusals(g, side, g.register_split.producer)
     sharing = "cluster_n" if side == "a" else "cluster_m"
     if (sharers := getattr(g.solution, sharing)) > 1:
         yield Refusal(

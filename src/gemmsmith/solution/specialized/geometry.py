@@ -1,11 +1,11 @@
-"""The geometry of the warp-specialised loop: its operands' boxes, its roles and their registers, and its stages."""
+"""The geometry of the warp-specialised loop: its operands' boxes, its roles, and its stages."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-from gemmsmith.arithmetic import ceil_div, smaller
+from gemmsmith.arithmetic import ceil_div
 from gemmsmith.problem import ProblemType
 from gemmsmith.solution.instructions import matrix_instructions
 from gemmsmith.solution.operands.decoding import mx_as_bf16
@@ -14,13 +14,19 @@ from gemmsmith.solution.operands.plan import AXIS_OF, OperandPlan
 from gemmsmith.solution.parameters import LoopName
 from gemmsmith.solution.specialized import varying_rows
 from gemmsmith.solution.specialized.boxes import LINE_BYTES, Boxes
+from gemmsmith.solution.specialized.registers import (
+    LOOP_WORDS,
+    REGISTER_STEP,
+    WARPGROUP_WAVES,
+    RegisterSplit,
+    register_split,
+)
 from gemmsmith.solution.specialized.stores import MAX_STAGES, StoreGeometry
 from gemmsmith.solution.specialized.supplied import SuppliedTile, supplied_tiles
 from gemmsmith.targets import MatrixInstruction, Target
 
 SHORT_DEPTH = 128  # As much of K as may be summed in a short accumulator.
 DECODED_WORDS = 16  # Of the weights that a thread decodes for one batch of multiplies.
-LOOP_WORDS = 28  # What a consumer's main loop needs besides its sums, when it also stores.
 SIGNAL_BYTES = 1024  # Also covers what the driver reserves for each work-group beyond the first.
 
 
@@ -112,7 +118,7 @@ class SpecializedGeometry(StoreGeometry):
         first = self.consumer_waves
         if not self.gathered:
             return range(first, first + 1)
-        return range(first + 2 * bool(self.supplied), first + 4)
+        return range(first + 2 * bool(self.supplied), first + WARPGROUP_WAVES)
 
     def has_short_box(self, side: str) -> bool:
         """Whether the lines of a tile that M or N ends in come through a descriptor of their own."""
@@ -184,9 +190,9 @@ class SpecializedGeometry(StoreGeometry):
     @property
     def even_registers(self) -> int:
         """What each thread starts with. ptxas wants one instruction's operands to fit in that."""
-        return (
-            self.target.registers_per_unit // (128 * self.solution.occupancy * (self.consumer_waves // 4 + 1)) // 8 * 8
-        )
+        waves = WARPGROUP_WAVES * (self.consumer_waves // WARPGROUP_WAVES + 1)
+        share = self.target.registers_per_unit // (self.solution.occupancy * waves * self.target.lanes)
+        return share // REGISTER_STEP * REGISTER_STEP
 
     @property
     def supplies_groups(self) -> bool:
@@ -194,28 +200,14 @@ class SpecializedGeometry(StoreGeometry):
         return bool(self.supplied and self.problem_type.ragged_axis)
 
     @cached_property
-    def register_split(self) -> tuple[int, int] | None:
-        """Registers for the producer's and the consumers' threads, where an even split is too few.
-
-        The margins here and in the checks estimate what addresses and the epilogue take. ptxas has the last word.
-        """
-        consumers, even = self.consumer_waves // 4, self.even_registers
-        held = LOOP_WORDS + self.result_words if self.solution.store_in_loop else 0
-        if self.consumer_words + max(64, held) <= min(even, self.target.registers) or even > self.target.registers:
-            return None
-        splits = [(few, min(240, (even * (consumers + 1) - few) // consumers // 8 * 8)) for few in (40, 24, 56)]
-        if side := self.gathered:  # Each of the producer's threads keeps several rows' addresses.
-            has_more = self.supplied or self.kernel_type.contraction or self.kernel_type.tensors[side].far
-            return splits[2] if has_more or self.boxes(side).lines > 128 else splits[0]
-        epilogue = self.kernel_type.epilogue
-        margin = 28 if not epilogue.inputs else 76 if epilogue.function else 44
-        is_tight = self.consumer_words + max(margin, held) > splits[0][1]
-        return splits[is_tight and not self.supplies_groups]
+    def register_split(self) -> RegisterSplit | None:
+        return register_split(self)
 
     @property
     def spare_registers(self) -> int:
         """What a consumer's thread has left for addresses and the epilogue."""
-        return min((self.register_split or (0, self.even_registers))[1], self.target.registers) - self.consumer_words
+        registers = self.register_split.consumer if self.register_split else self.even_registers
+        return min(registers, self.target.registers) - self.consumer_words
 
     @property
     def held_words(self) -> int:
@@ -226,7 +218,7 @@ class SpecializedGeometry(StoreGeometry):
     def threads(self) -> int:
         """Registers move between whole warpgroups, so the producer is one if it gives any up."""
         is_whole = self.register_split or self.gathered
-        return (self.consumer_waves + (4 if is_whole else 1 + bool(self.supplied))) * self.target.lanes
+        return (self.consumer_waves + (WARPGROUP_WAVES if is_whole else 1 + bool(self.supplied))) * self.target.lanes
 
     @property
     def exchange_bytes(self) -> int:
@@ -259,4 +251,4 @@ class SpecializedGeometry(StoreGeometry):
 
     def stages_for(self, rows: int) -> int:
         """Return the stages that fit when each tile takes that many rows, under `tile_rows`."""
-        return smaller(self.ring_bytes // (rows * LINE_BYTES + self.boxes("b").size), self.stage_slots)
+        return varying_rows.stages_that_fit(rows, self.boxes("b").size, self.ring_bytes, self.stage_slots)

@@ -7,6 +7,7 @@ smaller stages, and the same shared memory then holds more of them.
 
 from typing import TYPE_CHECKING
 
+from gemmsmith.arithmetic import smaller
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.solution.schedule import ROW_STEP
 from gemmsmith.solution.specialized.boxes import LINE_BYTES
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from gemmsmith.solution.specialized.geometry import SpecializedGeometry
 
 MOST_VARYING_STAGES = 8  # Each has two signals, which are set up before the first load.
+
+
+def stages_that_fit(rows: int, bytes_of_b: int, ring_bytes: int, slots: int) -> int:
+    """Return the stages of a launch whose tiles take that many rows. The cost model passes arrays."""
+    return smaller(ring_bytes // (rows * LINE_BYTES + bytes_of_b), slots)
 
 
 def varying_rows_refusals(g: "SpecializedGeometry") -> Refusals:

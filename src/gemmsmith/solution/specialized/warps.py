@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
+from gemmsmith.arithmetic import round_up
 from gemmsmith.problem import ProblemType
 from gemmsmith.problem.dtypes import F32, I32
 from gemmsmith.solution.instructions import matrix_instructions
@@ -15,6 +16,7 @@ from gemmsmith.solution.parameters import LoopName
 from gemmsmith.solution.refusals import Refusal, Refusals
 from gemmsmith.solution.specialized.checks import specialized_refusals
 from gemmsmith.solution.specialized.geometry import SpecializedGeometry
+from gemmsmith.solution.specialized.registers import REGISTER_STEP
 from gemmsmith.targets import MatrixInstruction, Target
 
 SCHEDULERS = 4  # Each has a quarter of the registers, for every fourth warp.
@@ -46,7 +48,8 @@ class WarpGeometry(SpecializedGeometry):
     @property
     def even_registers(self) -> int:
         waves = self.solution.occupancy * self.threads // self.target.lanes
-        return self.target.registers_per_unit // (SCHEDULERS * self.target.lanes * -(-waves // SCHEDULERS)) // 8 * 8
+        share = self.target.registers_per_unit // (round_up(waves, SCHEDULERS) * self.target.lanes)
+        return share // REGISTER_STEP * REGISTER_STEP
 
     @cached_property
     def register_split(self) -> None:

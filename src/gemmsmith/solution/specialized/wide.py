@@ -18,9 +18,9 @@ from gemmsmith.solution.specialized.boxes import LINE_BYTES
 from gemmsmith.solution.specialized.checks import specialized_refusals
 from gemmsmith.solution.specialized.geometry import SpecializedGeometry
 from gemmsmith.solution.specialized.pair_checks import SWIZZLED_LINES
+from gemmsmith.solution.specialized.registers import WARPGROUP_WAVES
 from gemmsmith.targets import MAX_ACCESS_BYTES
 
-WARPGROUP_WAVES = 4
 PASS_MULTIPLY_ADDS = 1024  # 16 KiB of code. An H100 runs twice as many 1 to 2% slower, and four times as many 10%.
 
 # The lanes of a matrix instruction take a line's depths in another order, on which A and B agree, so that no read has
