@@ -6,12 +6,14 @@ from gemmsmith.kernels.description import AUXILIARY_THREADS
 from gemmsmith.kernels.loss import LossForm
 from gemmsmith.problem import DType
 from gemmsmith.runtime.device import Device, Executable
-from gemmsmith.runtime.tables import bound, source_of
+from gemmsmith.runtime.tables import bound, check_count, source_of
 
 
 def picking(device: Device, form: LossForm, tokens: int, block: int, cap: float | None) -> Executable:
-    kernels, groups = {"pick": source_of(loss.pick_logits, device.target, form)}, ceil_div(tokens, AUXILIARY_THREADS)
-    counts = {"tokens": tokens, "block": block, "elements": tokens * block}  # The last only has its range checked.
+    check_count(tokens * block)  # The elements of "squares".
+    kernels = {"pick": source_of(loss.pick_logits, device.target, form)}
+    groups = ceil_div(tokens, AUXILIARY_THREADS)
+    counts = {"tokens": tokens, "block": block}
     return bound(device, kernels, groups, counts, ("squares", "biases", "picked", "offsets"), {"cap": cap or 0.0})
 
 

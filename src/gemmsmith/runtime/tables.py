@@ -27,6 +27,12 @@ def source_of(write: Callable[..., None], target: Target, *form: Hashable) -> Ke
     return cached_source(key, target, build)
 
 
+def check_count(count: int) -> None:
+    """Refuse a count that a kernel's 32-bit index cannot reach."""
+    if count > MAX_SIZE:
+        raise Unsupported(f"{count} rows or vectors are more than one launch can count; pass fewer tokens at a time")
+
+
 def bound(
     device: Device,
     kernels: Mapping[str, KernelSource],
@@ -36,8 +42,7 @@ def bound(
     settings: Mapping[str, float] | None = None,
 ) -> Executable:
     """Launch each kernel on that many work-groups. `numbers` are counts, and `settings` any other values."""
-    if (largest := max(numbers.values())) > MAX_SIZE:
-        raise Unsupported(f"{largest} rows or vectors are more than one launch can count; pass fewer tokens at a time")
+    check_count(max(numbers.values()))
     arguments: dict[str, Argument] = {**numbers, **(settings or {}), **{name: Ref(name) for name in tables}}
     steps = tuple(Launch(role, groups, arguments) for role in kernels if groups)
     return device.bind(kernels, Launches(steps, 0, 0))
