@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemmsmith.api.arrays.torch_tensors import TORCH
 from gemmsmith.api.operators.checkpointing import Product
-from gemmsmith.api.operators.definition import Derivatives, define
+from gemmsmith.api.operators.definition import Derivatives, define, product_tangent
 from gemmsmith.api.shapes import Shapes
 from gemmsmith.errors import InvalidInput
 from gemmsmith.torch.experts.tables import clear_ungrouped_rows
@@ -74,16 +74,10 @@ def _gradients(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, Te
     return of_a, of_b
 
 
-def _tangent(context: Any, of_a: Tensor | None, of_b: Tensor | None, _: None) -> Tensor:
-    a, b, offsets = context.saved_tensors
-    first, *rest = (_operator(x, y, offsets) for x, y in ((of_a, b), (a, of_b)) if x is not None and y is not None)
-    return sum(rest, first)
-
-
 _operator = define(
     "grouped_matmul(Tensor a, Tensor b, Tensor offsets) -> Tensor",
     _product,
     shapes=_shape_only,
     products=lambda a, b, offsets: [Product(a.shape[0], b.shape[-1], a.shape[1])],
-    derivatives=Derivatives(_save, _gradients, _tangent),
+    derivatives=Derivatives(_save, _gradients, product_tangent),
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemmsmith
-from gemmsmith.api.operators.definition import LIBRARY, Derivatives, define
+from gemmsmith.api.operators.definition import LIBRARY, Derivatives, define, product_tangent
 from gemmsmith.api.operators.shapes import matmul_product, matmul_shape
 from gemmsmith.torch.frozen_weights import FROZEN, Frozen
 from gemmsmith.torch.modes import autocast_type, cast, check_one_device, check_tensors, precision, recorded_by_fx
@@ -114,12 +114,6 @@ def _operator_gradients(context: Any, gradient: Tensor | None) -> tuple[Tensor |
     return (None, None) if gradient is None else _gradients(context, gradient)
 
 
-def _tangent(context: Any, of_a: Tensor | None, of_b: Tensor | None) -> Tensor:
-    a, b = context.saved_tensors
-    first, *rest = (_operator(x, y) for x, y in ((of_a, b), (a, of_b)) if x is not None and y is not None)
-    return sum(rest, first)
-
-
 def _shape_only(a: Tensor, b: Tensor) -> Tensor:
     check_one_device(a, b)
     return a.new_empty(matmul_shape(a.shape, b.shape))
@@ -145,6 +139,6 @@ _operator = define(
     _product,
     shapes=_shape_only,
     products=lambda a, b: [matmul_product(a.shape, b.shape)],
-    derivatives=Derivatives(_save, _operator_gradients, _tangent),
+    derivatives=Derivatives(_save, _operator_gradients, product_tangent),
 )
 torch.library.register_vmap(_operator, _mapped, lib=LIBRARY)

@@ -25,7 +25,7 @@ _BACKENDS = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 
 
 class Derivatives(NamedTuple):
-    """The methods of a `torch.autograd.Function`: `setup_context`, `backward` and `jvp`."""
+    """The methods of an autograd `Function`: `setup_context`, `backward`, and `jvp`, which first takes the operator."""
 
     save: Callable[[Any, Sequence[Any], Any], None]
     backward: Callable[..., Sequence[Tensor | None]]
@@ -67,6 +67,13 @@ def _counted(mode: Any, operator: Any, types: Any, arguments: Sequence[Any], opt
     """A counter copies the formulas when it is made, which may be before the first call has defined the operator."""
     mode.counter.flop_registry.setdefault(operator.overloadpacket, flop_registry[operator.overloadpacket])
     return mode.__torch_dispatch__(operator, types, arguments, options)
+
+
+def product_tangent(operator: Any, context: Any, of_a: Tensor | None, of_b: Tensor | None, *_: None) -> Tensor:
+    """Apply the product rule to an operator of a, b and any further tensors, which were all saved for forward mode."""
+    a, b, *others = context.saved_tensors
+    first, *rest = (operator(x, y, *others) for x, y in ((of_a, b), (a, of_b)) if x is not None and y is not None)
+    return sum(rest, first)
 
 
 def has_tangent(*values: Any) -> bool:
@@ -135,7 +142,7 @@ def _recorder(operator: Any, below_autograd: Callable[..., Any], derivatives: De
 
     def jvp(context: Any, *tangents: Tensor | None) -> Tensor:
         assert derivatives.jvp
-        return derivatives.jvp(context, *tangents[:-1])
+        return derivatives.jvp(operator, context, *tangents[:-1])
 
     methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
     function: Any = type(f"Gemmsmith_{operator._opname}", (_SingleLevelFunction,), methods)
