@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import gemmsmith
 import gemmsmith.torch as gt
 from gemmsmith.api.arrays.torch_tensors import TORCH
+from gemmsmith.api.dispatch import bound
 from gemmsmith.api.functions import ROUTINES
 from gemmsmith.api.operators import calls
 from gemmsmith.api.quantization import blocks, on_device
@@ -70,15 +71,18 @@ def test_a_format_with_no_scales_is_checked_every_time(use_kernels):
 def test_a_remembered_quantizer_asks_for_the_stream_at_each_call(use_kernels, monkeypatch):
     streams, used = iter(range(1, 4)), []
     use_kernels()
-    monkeypatch.setattr(on_device, "HOST", None)
+    monkeypatch.setattr(bound, "HOST", None)
     monkeypatch.setattr(TORCH, "stream", lambda place: streams.__next__)
-    monkeypatch.setattr(on_device.Quantizer, "run", lambda self, addresses, scalars, stream: used.append(stream))
+    monkeypatch.setattr(on_device, "_plan", on_device._plan.__wrapped__)  # Without its cache.
+    monkeypatch.setattr(on_device, "_at_each", lambda *_: lambda addresses, scalars, stream: used.append(stream))
     for _ in range(3):
         gemmsmith.quantize(torch.ones(4, 128), BLOCKS)
     assert used == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("format", "axis"), [(BLOCKS, -1), (SQUARES, -2), (BLOCKS, (-2, -1))], ids=str)
+@pytest.mark.parametrize(
+    ("format", "axis"), [(BLOCKS, -1), (SQUARES, -2), (BLOCKS, (-2, -1)), ("u4_1x128", -1)], ids=str
+)
 def test_a_graph_repeats_its_quantizer_with_the_strides_that_it_promised(format, axis, use_kernels, monkeypatch):
     graph = make_fx(lambda x: arrays(x, format, axis))(torch.randn(5, 136))
     cases = [(x, graph(x)) for x in [*torch.randn(3, 5, 136), torch.randn(5, 144)[:, :136]]]

@@ -7,7 +7,7 @@ a copy, shows that by using memory that the notes do not know, and is always run
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,27 +15,17 @@ from torch import Tensor
 import gemmsmith
 from gemmsmith.api.arrays.spans import HOST, Span
 from gemmsmith.api.arrays.torch_tensors import TORCH
+from gemmsmith.api.dispatch.bound import BoundKernels
+from gemmsmith.api.dispatch.routine import Routine
 from gemmsmith.api.functions import ROUTINES
 from gemmsmith.api.operands import Quantized
 from gemmsmith.api.quantization.blocks import quantizer_for, wrapped
 from gemmsmith.problem import dtype_named
-from gemmsmith.runtime.device import Addresses, Executable, Scalars
+from gemmsmith.runtime.device import Scalars
 from gemmsmith.torch.modes import precision
 
 Tensors = Sequence[Tensor | None]
 _tapes: dict[Hashable, Any] = ROUTINES.shortcuts  # Dropped with the routines, such as when a library is loaded.
-
-
-class Launchable(Protocol):
-    """A product's routine, or other kernels that are bound to one call's sizes."""
-
-    place: str
-    stream: Callable[[], int] | None
-
-    @property
-    def run(self) -> Executable: ...
-
-    def run_host_arrays(self, addresses: Addresses, scalars: Scalars, stream: int) -> None: ...
 
 
 class Launcher:
@@ -57,16 +47,12 @@ class Launcher:
     def grouped_matmul(self, a: Tensor, b: Any, offsets: Tensor, **options: Any) -> Any:
         return gemmsmith.grouped_matmul(a, b, offsets, precision=self.precision, **options)
 
-    def launch(self, kernels: Launchable, tensors: dict[str, Tensor]) -> None:
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        if kernels.stream:
-            kernels.run(addresses, {}, kernels.stream())
-        else:
-            kernels.run_host_arrays(addresses, {}, 0)
+    def launch(self, kernels: BoundKernels, tensors: dict[str, Tensor]) -> None:
+        kernels.launch({name: tensor.data_ptr() for name, tensor in tensors.items()})
 
 
 class _Launch(NamedTuple):
-    routine: Launchable
+    routine: Routine | BoundKernels
     scalars: Scalars
     addresses: dict[str, int]
 
@@ -94,14 +80,14 @@ class _Recorder(Launcher):
                 return found
         made = quantizer.launch(addresses := {"x": x.data_ptr()})
         self.made += made.values()
-        self.launches.append(_Launch(quantizer, {}, addresses))
+        self.launches.append(_Launch(quantizer.kernels, {}, addresses))
         self.operands.append(x)
         return tuple(wrapped(quantizer.views(made), format, quantizer.axes))
 
     def grouped_matmul(self, a: Tensor, b: Any, offsets: Tensor, **options: Any) -> Any:
         return self._product({"a": a, "b": b, "offsets": offsets}, options)
 
-    def launch(self, kernels: Launchable, tensors: dict[str, Tensor]) -> None:
+    def launch(self, kernels: BoundKernels, tensors: dict[str, Tensor]) -> None:
         super().launch(kernels, tensors)
         self.launches.append(_Launch(kernels, {}, {name: tensor.data_ptr() for name, tensor in tensors.items()}))
         self.operands.append(tensors)

@@ -7,7 +7,7 @@ from support.devices import device_named
 
 import gemmsmith
 from gemmsmith.api.arrays.libraries import NUMPY
-from gemmsmith.api.quantization.on_device import quantized_by_kernel, takes_one_pass
+from gemmsmith.api.quantization.on_device import Quantizer, takes_one_pass
 from gemmsmith.problem.operand_types import QUANTIZED
 
 CUDA = pytest.param("cuda:sm_90a", marks=pytest.mark.gpu)
@@ -26,8 +26,12 @@ def awkward(shape, dtype=np.float32, *, finite=False):
     return x.astype(dtype)
 
 
+def quantized_by_kernel(x, format, axes, device):
+    return Quantizer(x, NUMPY.span("x", x), NUMPY, QUANTIZED[format], axes, device).quantized(x, x.ctypes.data)
+
+
 def assert_same_bits(x, format, axes, device):
-    pairs, _ = quantized_by_kernel(x, NUMPY.span("x", x), NUMPY, QUANTIZED[format], axes, device)
+    pairs, _ = quantized_by_kernel(x, format, axes, device)
     for axis, found in zip(axes, pairs, strict=True):
         wanted = gemmsmith.quantize(x.swapaxes(axis, -1), format)
         for ours, theirs in ((found.get(name), getattr(wanted, name)) for name in wanted._arrays):
@@ -74,9 +78,7 @@ def test_any_strides_and_batches(target):
 def test_a_format_with_no_scales_reports_what_it_cannot_hold():
     x, device = awkward((8, 16)), device_named("sm_90a")
     for values, is_held in ((x, False), (np.nan_to_num(x), True)):
-        assert (
-            quantized_by_kernel(values, NUMPY.span("x", values), NUMPY, QUANTIZED["e2m1"], (-1,), device)[1] is is_held
-        )
+        assert quantized_by_kernel(values, "e2m1", (-1,), device)[1] is is_held
 
 
 @pytest.mark.gpu

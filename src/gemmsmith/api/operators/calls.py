@@ -25,7 +25,7 @@ from gemmsmith.api.operators.compile_time import while_compiling
 from gemmsmith.api.operators.definition import define, has_tangent
 from gemmsmith.api.operators.encodings import ENCODINGS, encoding_results
 from gemmsmith.api.operators.layouts import Layout
-from gemmsmith.api.operators.quantizing import repeatable, repeated
+from gemmsmith.api.operators.quantizing import repeated
 from gemmsmith.api.operators.results import Outcome, product_results
 from gemmsmith.api.operators.trees import Tree, as_text, flattened, from_text, rebuilt
 from gemmsmith.api.options import OUTPUTS
@@ -118,8 +118,6 @@ def _run_encoding(text: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) 
     if results := repeated(text, tensors, numbers):
         return results
     layouts = _outcome(text, tensors, numbers).layouts
-    if results := repeatable(text, tensors, numbers, layouts):
-        return results
     return [layout.holding(result) for layout, result in zip(layouts, _run(text, tensors, numbers), strict=True)]
 
 

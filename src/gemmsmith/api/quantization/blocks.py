@@ -29,7 +29,7 @@ from gemmsmith.api.operands.checks import check_depth, k_axis
 from gemmsmith.api.operators import as_operator, is_watched
 from gemmsmith.api.quantization import scale_layout, weights
 from gemmsmith.api.quantization.elements import decoded_elements, encoded_elements
-from gemmsmith.api.quantization.on_device import Quantizer, quantized_by_kernel, takes_one_pass
+from gemmsmith.api.quantization.on_device import Quantizer, takes_one_pass
 from gemmsmith.arithmetic import ceil_div, round_up
 from gemmsmith.errors import DeviceError, InvalidInput
 from gemmsmith.problem import DType
@@ -40,7 +40,8 @@ from gemmsmith.runtime.tuned import has_assembler
 
 _NAN_SCALE = 255
 _BLANK = {**dict.fromkeys(Quantized._fields), "order": ""}
-_quantizers: dict[Hashable, Any] = ROUTINES.shortcuts  # Dropped with the routines, such as when a library is loaded.
+# By ("quantize", format, axis, the facts of x). They are dropped with the routines, such as when a library is loaded.
+QUANTIZERS: dict[Hashable, Any] = ROUTINES.shortcuts
 
 
 @overload
@@ -72,17 +73,18 @@ def quantize(x: Any, format: str, *, axis: int | tuple[int, ...] = -1) -> Quanti
     for each in axes:
         check_depth(span.shape[each], operand_type.dtype.fills_bytes, format)
     device = _kernel_device(span, library) if span.size and axes else None
-    found = _by_kernel(x, span, library, format, axes, device) if device else []
-    is_one_launch = len(axes) == 1 or takes_one_pass(operand_type)
-    if device and operand_type.scaling and is_one_launch and (label := _label(given, format, axis)):
-        _quantizers[label] = Quantizer(x, span, library, operand_type, axes, device)
+    passes = [axes] if takes_one_pass(operand_type) else [[each] for each in axes]
+    quantizers = [Quantizer(x, span, library, operand_type, each, device) for each in passes] if device else []
+    found = _by_kernels(quantizers, x, span.address, format)
+    if len(quantizers) == 1 and operand_type.scaling and (label := _label(given, format, axis)):
+        QUANTIZERS[label] = quantizers[0]
     found = found or [_by_library(x, library, format, each) for each in axes]
     return tuple(found) if is_several else found[0]
 
 
 def quantizer_for(x: Any, format: str, axis: Any) -> Quantizer | None:
     """Give what an earlier call of this very kind left, if it was one launch that needed no answer from the device."""
-    return _quantizers.get(_label(x, format, axis))
+    return QUANTIZERS.get(_label(x, format, axis))
 
 
 def _label(x: Any, format: str, axis: Any) -> Hashable:
@@ -108,15 +110,15 @@ def _kernel_device(span: Span, library: Library) -> Device | None:
     return device_for(span.place, None, None)
 
 
-def _by_kernel(x: Any, span: Span, library: Library, format: str, axes: list[int], device: Device) -> list[Quantized]:
+def _by_kernels(quantizers: Sequence[Quantizer], x: Any, address: int, format: str) -> list[Quantized]:
     """Give nothing if the format cannot hold some input, which the library then names."""
-    operand_type, found = quantized_type(format), list[dict[str, Any]]()
-    for together in [axes] if takes_one_pass(operand_type) else [[each] for each in axes]:
-        arrays, is_held = quantized_by_kernel(x, span, library, operand_type, together, device)
+    found = []
+    for quantizer in quantizers:
+        arrays, is_held = quantizer.quantized(x, address)
         if not is_held:
             return []
-        found += arrays
-    return wrapped(found, format, axes)
+        found += wrapped(arrays, format, quantizer.axes)
+    return found
 
 
 @functools.cache

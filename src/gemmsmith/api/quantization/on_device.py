@@ -3,14 +3,16 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith.api.arrays.libraries import LOW_BITS, Library
-from gemmsmith.api.arrays.spans import HOST, Span
+from gemmsmith.api.arrays.spans import Span
+from gemmsmith.api.dispatch.bound import BoundKernels
 from gemmsmith.api.dispatch.families import PATHS_PER_FAMILY
+from gemmsmith.api.encoded import turned_shape
 from gemmsmith.api.quantization import scale_layout
 from gemmsmith.arithmetic import alignment, ceil_div, round_up
 from gemmsmith.formulas import Formulas, Trace
@@ -85,9 +87,9 @@ def _results(x: Span, operand_type: OperandType, axis: int) -> dict[str, _Result
     return results
 
 
-def result_spans(x: Span, operand_type: OperandType, axis: int) -> list[Span]:
-    """Return the data and any scales, with K last. The sizes may be a compiler's symbols."""
-    return [result.span for result in _results(x, operand_type, axis).values()]
+def result_spans(x: Span, operand_type: OperandType, axis: int) -> dict[str, Span]:
+    """Return the arrays of a `Quantized` by name, with K last. The sizes may be a compiler's symbols."""
+    return {name: result.span for name, result in _results(x, operand_type, axis).items()}
 
 
 def takes_one_pass(operand_type: OperandType) -> bool:
@@ -99,7 +101,16 @@ def takes_one_pass(operand_type: OperandType) -> bool:
 class _Plan:
     results: dict[str, _Result]
     run: Executable
-    shifts: list[dict[str, int]]  # For each launch, the bytes from every array's start.
+
+
+def _at_each(shifts: Sequence[dict[str, int]], run: Executable) -> Executable:
+    """Repeat the launches along the batch axes that one stride cannot walk."""
+
+    def run_at_each(addresses: Addresses, scalars: Scalars, stream: int) -> None:
+        for shift in shifts:
+            run({name: address + shift.get(name, 0) for name, address in addresses.items()}, scalars, stream)
+
+    return run if len(shifts) == 1 else run_at_each
 
 
 def _stacked_axes(x: Span) -> int:
@@ -114,7 +125,7 @@ def _stacked_axes(x: Span) -> int:
 
 class _Work(NamedTuple):
     results: dict[str, _Result]
-    shifts: list[dict[str, int]]
+    shifts: list[dict[str, int]]  # For each launch, the bytes from every array's start.
     kernels: dict[str, KernelSource]
     launches: Launches
 
@@ -131,7 +142,7 @@ def _plan(x: Span, operand_type: OperandType, axes: tuple[int, ...], device: Dev
     formulas = _formulas(x.dtype, x.address, x.place, rank, operand_type, axes, device)
     if found := formulas.apply(values):
         (results, shifts, numbers), binder = found
-        return _Plan(results, binder.bind(numbers), shifts)
+        return _Plan(results, _at_each(shifts, binder.bind(numbers)))
     plain = _work(x, operand_type, axes, device.target)
     if isinstance(device, Gpu):
         binder = device.binder(plain.kernels, plain.launches)
@@ -142,7 +153,7 @@ def _plan(x: Span, operand_type: OperandType, axes: tuple[int, ...], device: Dev
             return (work.results, work.shifts, numbers_of(work.launches, binder)), binder
 
         formulas.learn(values, (plain.results, plain.shifts, numbers_of(plain.launches, binder)), run)
-    return _Plan(plain.results, device.bind(plain.kernels, plain.launches), plain.shifts)
+    return _Plan(plain.results, _at_each(plain.shifts, device.bind(plain.kernels, plain.launches)))
 
 
 def _work(x: Span, operand_type: OperandType, axes: tuple[int, ...], target: Target) -> _Work:
@@ -178,55 +189,52 @@ class Quantizer:
         self, x: Any, span: Span, library: Library, operand_type: OperandType, axes: Sequence[int], device: Device
     ) -> None:
         span = replace(span, address=span.address & LOW_BITS)
-        self._plan = _plan(span, operand_type, tuple(axes), device)
+        plan = _plan(span, operand_type, tuple(axes), device)
         held = {
             name: replace(each.allocated, dtype=library.holding_type(each.allocated.dtype))
-            for name, each in self._plan.results.items()
+            for name, each in plan.results.items()
         }
+        written = {**held, NOT_FINITE: Span.dense(I32, (1,), span.place)}
+        self.axes = tuple(axes)
+        self.kernels = BoundKernels(plan.run, device, library, {"x": span, **written}, written)
+        self._results, self._library, self._has_scales = plan.results, library, bool(operand_type.scaling)
         self._allocators = {name: library.allocator(each, x) for name, each in held.items()}
-        self._spans, self._library, self._device = {"x": span, **held}, library, device
         self._places = [(name, axes.index(-1 if name[-1] == "n" else -2), name[:-2]) for name in held]
-        self.axes, self.place = tuple(axes), span.place
-        self.stream = None if span.place == HOST else library.stream(span.place)
-
-    def run(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
-        for shift in self._plan.shifts:
-            self._plan.run({name: address + shift.get(name, 0) for name, address in addresses.items()}, {}, stream)
-
-    def run_host_arrays(self, addresses: Addresses, scalars: Scalars, stream: int) -> None:
-        spans = {**self._spans, NOT_FINITE: Span.dense(I32, (1,), HOST)}
-        arrays = {name: spans[name].at(address) for name, address in addresses.items()}
-        with self._device.holding(arrays, [name for name in arrays if name != "x"]) as held:
-            self.run(held, scalars, stream)
 
     def launch(self, addresses: dict[str, int]) -> dict[str, Any]:
         """Return the dense arrays that the kernel fills, by role. Their addresses are added to that of "x"."""
         made = {}
         for name, allocate in self._allocators.items():
             made[name], addresses[name] = allocate()
-        if self.stream:
-            self.run(addresses, {}, self.stream())
-        else:
-            self.run_host_arrays(addresses, {}, 0)
+        self.kernels.launch(addresses)
         if self._library.must_finish:
-            self._library.finished([], self._device)
+            self._library.finished([], self.kernels.device)
         return made
 
     def views(self, made: dict[str, Any]) -> list[dict[str, Any]]:
         """Return the arrays of a `Quantized` for each axis, with K last."""
         arrays: list[dict[str, Any]] = [{} for _ in self.axes]
         for name, position, field in self._places:
-            arrays[position][field] = self._plan.results[name].view(made[name])
+            arrays[position][field] = self._results[name].view(made[name])
         return arrays
 
+    @cached_property
+    def strided_views(self) -> list[tuple[str, tuple[int, ...], tuple[int, ...]]]:
+        """The role, shape and strides in elements of each array that `quantize` returns, in their order."""
+        views = []
+        for name, position, _ in self._places:
+            span = self._results[name].span
+            shape, strides = span.shape, tuple(stride // span.dtype.bytes for stride in span.strides)
+            if self.axes[position] == -2:
+                shape, strides = turned_shape(shape), turned_shape(strides)
+            views.append((name, shape, strides))
+        return views
 
-def quantized_by_kernel(
-    x: Any, span: Span, library: Library, operand_type: OperandType, axes: Sequence[int], device: Device
-) -> tuple[list[dict[str, Any]], bool]:
-    """Return the arrays of a `Quantized` for each of `axes`, with K last, and whether the format held every input."""
-    quantizer = Quantizer(x, span, library, operand_type, axes, device)
-    addresses, flag = {"x": span.address}, None
-    if not operand_type.scaling:
-        flag = library.from_host(np.zeros(1, np.int32), x)
-        addresses[NOT_FINITE] = library.span(NOT_FINITE, flag).address
-    return quantizer.views(quantizer.launch(addresses)), flag is None or not int(flag[0])
+    def quantized(self, x: Any, address: int) -> tuple[list[dict[str, Any]], bool]:
+        """Return the `views` for `x`, and whether the format held every input. Only one with no scales may not."""
+        library, flag = self._library, None
+        addresses = {"x": address}
+        if not self._has_scales:
+            flag = library.from_host(np.zeros(1, np.int32), x)
+            addresses[NOT_FINITE] = library.span(NOT_FINITE, flag).address
+        return self.views(self.launch(addresses)), flag is None or not int(flag[0])
