@@ -130,7 +130,7 @@ def _check_outputs(files: Sequence[Path], library: Path | None, extras: Sequence
 
 
 def _read(files: Sequence[Path], defaults: dict[str, str], target: Target | None, *, with_vendor: bool) -> _Inputs:
-    libraries = [path for path in files if path.is_file() and is_library(path)]
+    libraries = [path for path in files if is_library(path)]
     has_fnuz = target is not None and any(each.a_type is E4M3FNUZ for each in target.instructions)
     workload = read_workload([path for path in files if path not in libraries], defaults, old_fp8_is_fnuz=has_fnuz)
     requests = [Request(problem, calls, with_vendor=with_vendor) for problem, calls in workload.calls.items()]

@@ -31,8 +31,10 @@ _FIELDS = {"m", "n", "k", "batch", "basis", "solution", *_TIMES}
 
 
 def is_library(path: Path) -> bool:
-    """Say whether the file claims to be a library, whole or not."""
+    """Say whether the file claims to be a library, whole or not. A pipe is not read, as that would use it up."""
     try:
+        if not path.is_file():
+            return False
         with path.open("rb") as file:
             return f'"{FORMAT}"'.encode() in file.read(256)
     except OSError:

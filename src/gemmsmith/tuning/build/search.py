@@ -31,8 +31,10 @@ _CONFIG_KEY = re.compile(rb"(BenchmarkProblems|ForkParameters)[\"']? *:")
 
 
 def is_config(path: Path) -> bool:
-    """Say whether the file claims to be one, whole or not."""
+    """Say whether the file claims to be one, whole or not. A pipe is not read, as that would use it up."""
     try:
+        if not path.is_file():
+            return False
         with path.open("rb") as file:
             return bool(_CONFIG_KEY.search(file.read(2**20)))
     except OSError:
@@ -146,12 +148,10 @@ def _add_search(found: ConfigSearches, name: str, search: Search, conditions: Co
         found.notes["sizes are timed on dense tensors, whatever their strides in the file"] = None
     for number, (problem_type, own) in enumerate(solutions.items()):
         stated = (for_type(size, search.type.indices, problem_type) for size in sizes)
-        dense = [
-            size if problem_type.contraction else replace(size, strides=()) for size in stated
-        ]  # Pads depend on strides.
-        found.tables.append(
-            _Table(name + f"_{number}" * (len(solutions) > 1), problem_type, list(own), dense, conditions)
-        )
+        # A contraction keeps its strides, since its pads depend on them.
+        dense = [size if problem_type.contraction else replace(size, strides=()) for size in stated]
+        suffix = f"_{number}" if len(solutions) > 1 else ""
+        found.tables.append(_Table(name + suffix, problem_type, list(own), dense, conditions))
     if search.custom_kernels:
         found.rejected.add("CustomKernels are hand-written, so they are not generated", search.custom_kernels)
 
