@@ -43,6 +43,8 @@ CUTLASS = "Problem,Provider,OperationKind,Operation,Status,gemm_kind,m,n,k,A,B,C
         '{"name":"qkv","M":197,"N":2304,"K":768,"dtype":"f16"}\n',
         '{"name":{"0":"up proj","1":"qkv"},"M":{"0":16,"1":197},"N":{"0":6144,"1":2304},"K":{"0":4096,"1":768},'
         '"dtype":{"0":"f16","1":"f16"}}',
+        "[{'name': np.str_('up proj'), 'M': np.int64(16), 'N': 6144, 'K': 4096, 'dtype': torch.float16, 'ms': nan},\n"
+        " {'name': 'qkv', 'M': 197, 'N': 2304, 'K': 768, 'dtype': 'f16', 'ms': np.float64(nan)}]",
         "{'name': ['up proj', 'qkv'], 'm': [16, 197], 'n': [6144, 2304], 'k': [4096, 768], 'dtype': ['f16', 'f16']}",
     ],
 )

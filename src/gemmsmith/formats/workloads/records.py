@@ -18,6 +18,7 @@ MAX_CHARACTERS = 2**26
 MAX_LITERAL_CHARACTERS = 2**23  # Python's parser takes hundreds of bytes for each value.
 
 _OPENING = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_NUMPY_SCALAR = re.compile(r"np\.((u?int|float)\d+|str_)")
 _SIZE_KEY = re.compile(r"""(?i)["'][mnk]["']""")
 
 
@@ -44,10 +45,26 @@ def _parsed(text: str) -> Any:
     if len(lines) > 1 and all(line.lstrip().startswith("{") and line.rstrip().endswith("}") for line in lines):
         text = "[" + ",\n".join(lines) + "]"
     try:
-        return json.loads(text) if is_json else ast.literal_eval(text.strip())
+        if is_json:
+            return json.loads(text)
+        return ast.literal_eval(_PrintedValues().visit(ast.parse(text.strip(), mode="eval")))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         place = f" at line {line}" if (line := getattr(error, "lineno", None)) else ""
         raise InvalidInput(f"it is not valid {'JSON' if is_json else 'Python'}{place}; correct it") from error
+
+
+class _PrintedValues(ast.NodeTransformer):
+    """Makes literals of the values that print as code: `nan`, `np.int64(16)` and `torch.float16`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(None) if node.id == "nan" else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        return ast.Constant(node.attr) if ast.unparse(node.value) == "torch" else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_scalar = _NUMPY_SCALAR.fullmatch(ast.unparse(node.func)) and len(node.args) == 1
+        return self.visit(node.args[0]) if is_scalar else node
 
 
 def _rows(value: Any) -> list[Any]:
