@@ -5,8 +5,10 @@ from formats.tensile.tensile_files import HALF, SMALL_TILE, command, config, fir
 
 from gemmsmith.cli import main
 from gemmsmith.errors import InvalidInput, Unsupported
+from gemmsmith.formats.hipblaslt.custom_kernel import read_custom_kernel
 from gemmsmith.formats.tensile import read_file
 from gemmsmith.solution.tensile.names import fixed_fields
+from gemmsmith.targets import target_named
 from gemmsmith.tuning.build.plan import plan_file
 
 TALL = {"MatrixInstruction": [[16, 16, 16, 1, 1, 2, 1, 2, 1]], "DepthU": [32]}
@@ -96,6 +98,17 @@ def test_the_map_form_may_keep_its_table_at_the_top(tmp_path):
     line = path.read_text().splitlines().index("- damaged") + 1
     with pytest.raises(InvalidInput, match=f"line {line}: row 2 of the size table"):
         read_file(path)
+
+
+def test_a_custom_kernel_is_found_in_the_map_form(tmp_path):
+    name = "Custom_MT16x16x48"
+    document = {"ProblemType": HALF, "DefaultSolution": {"StaggerU": 8}, "Solutions": [solution(0, KernelNameMin=name)]}
+    metadata = {"custom.config": {"InternalSupportParams": {"KernArgsVersion": 2}}, "amdhsa.kernels": [{".name": name}]}
+    path = write(tmp_path / "logic.yaml", document)
+    assert read_custom_kernel(path, name, metadata, target_named("gfx942"), {}, path).parameters["StaggerU"] == 8
+    document["DefaultSolution"] |= {"StreamK": 3, "GlobalSplitU": 0}
+    with pytest.raises(Unsupported, match="is a Stream-K kernel"):
+        read_custom_kernel(path, name, metadata, target_named("gfx942"), {}, write(path, document))
 
 
 def test_what_every_new_logic_file_states_refuses_nothing(tmp_path):

@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from gemmsmith.errors import InvalidInput, Unsupported, unknown
+from gemmsmith.formats.tensile import Logic, read_file
 from gemmsmith.formats.tensile.data_types import dtype_of
-from gemmsmith.formats.tensile.document import Map, load, shown
+from gemmsmith.formats.tensile.document import Map, shown
 from gemmsmith.formats.tensile.problem_type import TensileType, read_type
+from gemmsmith.solution.tensile.predicates import MULTIPLES
 from gemmsmith.targets import Target
 
 CONFIG = "custom.config"
@@ -33,11 +35,6 @@ LAUNCH_PARAMETERS = {
     "StaggerU": (0, range(256)),
     "StaggerUStride": (256, range(-1, 2**16)),
     "StaggerUMapping": (0, range(5)),
-}
-MULTIPLES = {
-    "m": "AssertFree0ElementMultiple",
-    "n": "AssertFree1ElementMultiple",
-    "k": "AssertSummationElementMultiple",
 }
 _NEEDS_SUPPORT = {
     "GlobalSplitU": "SupportUserGSU",
@@ -94,6 +91,8 @@ def read_custom_kernel(
         raise InvalidInput(f"{path}: {CONFIG} needs a KernArgsVersion from 0 to {NEWEST_VERSION}")
     described = _as_map(path, next(each for each in metadata["amdhsa.kernels"] if each.get(".name") == name), name)
     arguments = {argument.get(".name") for argument in described.listed(".args") if isinstance(argument, dict)}
+    if config.get("StreamK") or "AddressFlags" in arguments:
+        raise Unsupported(f"{name} is a Stream-K kernel, whose arguments change with each release of hipBLASLt")
     algorithm = config.get("GlobalSplitUAlgorithm", "MultipleBufferSingleKernel" if "dstD" in arguments else None)
     reduces_itself = algorithm == "MultipleBufferSingleKernel"
     if reduces_itself:  # Some of these kernels have no path for a whole product.
@@ -113,21 +112,18 @@ def read_custom_kernel(
         reduces_itself=reduces_itself,
         parameters=_launch_parameters(config, supports, asked),
     )
-    if config.get("StreamK") or "AddressFlags" in arguments:
-        raise Unsupported(f"{name} is a Stream-K kernel, whose arguments change with each release of hipBLASLt")
     if algorithm == "SingleBuffer" and kernel.split > 1:
         raise Unsupported(f"{name} splits K with atomics, which needs two more kernels; use --set GlobalSplitU=1")
     return kernel
 
 
-def _solution_in(logic: Path, name: str) -> dict[str, Any]:
-    items = load(logic)
-    if not (isinstance(items, list) and len(items) > 5 and isinstance(items[5], list)):
-        raise InvalidInput(f"{logic} is not a logic file in TensileLite's list form")
-    for solution in items[5]:
-        if isinstance(solution, Map) and name in (solution.get("CustomKernelName"), solution.get("KernelNameMin")):
-            return {**solution, "ProblemType": items[4]}
-    raise InvalidInput(f"no solution in {logic} has the CustomKernelName {name}")
+def _solution_in(path: Path, name: str) -> dict[str, Any]:
+    if not isinstance(logic := read_file(path), Logic):
+        raise InvalidInput(f"{path} is a config; name the logic file that lists this kernel")
+    for solution in logic.solutions.values():
+        if name in (solution.get("CustomKernelName"), solution.get("KernelNameMin")):
+            return {**solution, "ProblemType": logic.entry}
+    raise InvalidInput(f"no solution in {path} has the CustomKernelName {name}")
 
 
 def _as_map(path: Path, value: Any, what: str) -> Map:

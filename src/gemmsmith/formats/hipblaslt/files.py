@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gemmsmith.formats.hipblaslt.custom_kernel import CONFIG, MULTIPLES, NEWEST_VERSION
+from gemmsmith.formats.hipblaslt.custom_kernel import CONFIG, NEWEST_VERSION
 from gemmsmith.formats.tensile.architectures import SCHEDULES
 from gemmsmith.formats.tensile.data_types import number_for
 from gemmsmith.formats.tensile.document import Map
@@ -26,6 +26,7 @@ from gemmsmith.problem.dtypes import BF16, TF32
 from gemmsmith.problem.records import to_record
 from gemmsmith.solution import Geometry, Solution
 from gemmsmith.solution.requirements import known_multiple
+from gemmsmith.solution.tensile.predicates import MULTIPLES
 from gemmsmith.targets import Target
 
 _VERSION = "4.33.0"

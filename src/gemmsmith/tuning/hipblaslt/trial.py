@@ -9,7 +9,7 @@ import numpy as np
 from gemmsmith import emulator
 from gemmsmith.collector import paused_collector
 from gemmsmith.errors import InvalidInput, Unsupported
-from gemmsmith.formats.hipblaslt.custom_kernel import MULTIPLES, CustomKernel
+from gemmsmith.formats.hipblaslt.custom_kernel import CustomKernel
 from gemmsmith.formats.hipblaslt.invocation import Product, group_table, grouped_launch, single_launch
 from gemmsmith.formats.hipblaslt.numbers import ACTIVATIONS, TYPE_NUMBERS
 from gemmsmith.formats.tensile.our_types import types_of
@@ -18,6 +18,7 @@ from gemmsmith.problem import Activation, Epilogue, Problem, Tensor
 from gemmsmith.problem.dtypes import Array
 from gemmsmith.runtime.emulated import aligned_bytes
 from gemmsmith.runtime.host import POISON, HostCall, mistakes, sample_call
+from gemmsmith.solution.tensile.predicates import MULTIPLES
 
 NULLABLE = ("scale_a", "scale_b", "scale_c", "scale_d", "alpha_vector", "bias")
 _COUNTER_BYTES = 2**20
