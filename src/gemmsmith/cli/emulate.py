@@ -85,8 +85,10 @@ def emulate(
         "--batch": batch,
         "--activation": activation,
         "--null": null or None,
+        "--set": settings or None,
+        "--logic": logic,
+        "--kernel": kernel,
     }
-    call |= {"--set": settings or None, "--logic": logic, "--kernel": kernel}
     outcome = _as_hipblaslt(source, call, watch) or _as_described(source, call, watch)
     faults, target = outcome.faults, outcome.target.id
     for _, fault in faults:

@@ -32,7 +32,7 @@ def types_of(
         raise Unsupported(theirs.refusal)
     choices = product(bias_types or theirs.bias_types, sides or (0, 1), theirs.gate_types)
     try:
-        found = [_kind(theirs, target, _epilogue(theirs, target, *choice)).for_any_size() for choice in choices]
+        found = [_problem_type(theirs, target, _epilogue(theirs, target, *choice)).for_any_size() for choice in choices]
         if not theirs.indices.is_product or theirs.indices.pack > 1:
             found = [_contracted(problem_type, theirs.indices) for problem_type in found]
     except InvalidInput as error:
@@ -90,7 +90,7 @@ def _contracted(problem_type: ProblemType, indices: Indices) -> ProblemType:
     return problem_type.with_tensors(packed) if indices.pack > 1 else problem_type
 
 
-def _kind(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemType:
+def _problem_type(theirs: TensileType, target: Target, epilogue: Epilogue) -> ProblemType:
     options, types, fields = theirs.options, theirs.types, dict[str, Any]()
     for side in "ab":
         fields |= _operand(theirs, target, side)

@@ -158,7 +158,7 @@ class ProblemSearch:
         try:
             self._load()  # While the compilers work.
             kernels = compiling.result()
-            own, anchor = self._on_lane(tasks.time_beside, solution, kernels, self.anchor or solution)
+            own, anchor = self._in_slot(tasks.time_beside, solution, kernels, self.anchor or solution)
             self._record(Trial(solution, "ok", own, anchor))
         except Crash as crash:
             self._record(Trial(solution, "crashed", detail=str(crash)))
@@ -177,7 +177,7 @@ class ProblemSearch:
         trial = self.trials[solution]
         if not trial.is_checked:
             try:
-                wrong = self._on_lane(tasks.check_solution, solution)
+                wrong = self._in_slot(tasks.check_solution, solution)
                 self._record(
                     replace(trial, status="wrong" if wrong else "ok", is_checked=True, detail="; ".join(wrong))
                 )
@@ -212,7 +212,7 @@ class ProblemSearch:
         key = self.key + " with vendor" * self.request.with_vendor
         if not (verdict := self.store.verdict(key, finalists)):
             anchor = self.anchor if self.anchor and self.trials[self.anchor].status != "crashed" else finalists[0]
-            verdict = self._on_lane(tasks.run_final, finalists, anchor, self.request.with_vendor, patience=10)
+            verdict = self._in_slot(tasks.run_final, finalists, anchor, self.request.with_vendor, patience=10)
             self.store.add_verdict(key, finalists, verdict)
         return verdict
 
@@ -227,7 +227,7 @@ class ProblemSearch:
             except (Crash, Unsupported) as error:  # No candidate is to blame.
                 raise Error(f"its inputs could not be set up: {error}") from error
 
-    def _on_lane(self, function: Callable[..., T], *args: Any, patience: int = 1) -> T:
+    def _in_slot(self, function: Callable[..., T], *args: Any, patience: int = 1) -> T:
         seconds = patience * (self.slot.worker.hang_seconds + self.problem.flops / SLOWEST_FLOPS)
         while True:
             self._load()
