@@ -118,6 +118,12 @@ def test_what_every_new_logic_file_states_refuses_nothing(tmp_path):
     assert not read_file(path).notes
 
 
+def test_a_top_level_key_that_starts_with_a_dot_may_hold_an_anchor(tmp_path):
+    path = config(tmp_path, **{".Half": HALF})
+    assert "*id001" in path.read_text()
+    assert first_job(path).solution.tile_m == 32
+
+
 def test_a_config_that_skips_the_usual_chips_gets_one_that_it_leaves(tmp_path):
     marks = [f"skip-gfx{chip}" for chip in (908, "90a", 942, 950, 1100, 1200, 1201, 1250)]
     assert first_job(config(tmp_path, TestParameters={"marks": marks})).target.name == "gfx1151"

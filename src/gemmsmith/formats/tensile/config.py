@@ -134,6 +134,8 @@ def is_config(document: Any) -> bool:
 
 
 def read_config(top: Map) -> Config:
+    for key in [key for key in top if str(key).startswith(".")]:  # By custom, such a key only holds an anchor.
+        del top[key]
     entries = [_alternate_entry(top)] if "ProblemType" in top else _entries(top)
     settings, logic = top.section("GlobalParameters"), top.section("LibraryLogic")
     logic.only("key of LibraryLogic", _LOGIC_KEYS)
