@@ -220,6 +220,7 @@ def test_targets_prints_the_generators_own_facts(command):
     assert list(rows) == list(TARGETS)
     assert all(list(row["types"]) == list(DTYPES) for row in rows.values())
     assert [rows["gfx942"]["types"][name]["how"] for name in ("e4m3fnuz", "e4m3", "i32")] == ["yes", "f16", "lane"]
+    assert [rows[name]["types"]["tf32"]["how"] for name in ("gfx942", "gfx950", "gfx1030")] == ["yes", "bf16x3", "lane"]
     assert "v_mfma_f32_16x16x16_bf16" in rows["gfx942"]["types"]["bf16"]["instructions"]
     assert TARGETS["gfx942"].verified in command("targets --target gfx942")
 

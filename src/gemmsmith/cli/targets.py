@@ -1,22 +1,26 @@
 """`gemmsmith targets`: what each target can do, read from the tables that the generator itself uses."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
-from gemmsmith.cli.output import JsonFlag, TargetFlag, finish
+from typer import Option
+
+from gemmsmith.cli.output import JsonFlag, finish
 from gemmsmith.problem import ProblemType, dense_problem
-from gemmsmith.problem.dtypes import DTYPES
+from gemmsmith.problem.dtypes import BF16, DTYPES
 from gemmsmith.problem.epilogue.activations import FORMULAS
 from gemmsmith.problem.epilogue.options import TENSOR_FIELDS
 from gemmsmith.problem.operand_types import operand_type
 from gemmsmith.solution.instructions import matrix_instructions
+from gemmsmith.solution.operands.pieces import should_emulate_tf32
 from gemmsmith.targets import TARGETS, Target, target_named
 
 # Each table's JSON key, its columns, and what its cells mean.
 _TABLES = {
     "types": (
         tuple(DTYPES),
-        "yes: its own matrix instruction.  f16, f32: widened to that type's.  lane: multiply-adds in each lane.",
+        "yes: its own matrix instruction.  f16, f32: widened to that type's.  lane: multiply-adds in each lane.\n"
+        "bf16x3: three products of bf16 pieces.",
     ),
     "scaled": (
         ("mxfp8", "mxfp6", "mxfp4", "e4m3_1x128", "e4m3fnuz_1x128"),
@@ -29,7 +33,9 @@ _TABLES = {
 }
 
 
-def targets(target: TargetFlag = None, as_json: JsonFlag = False) -> None:
+def targets(
+    target: Annotated[str | None, Option(help="List only this one.")] = None, as_json: JsonFlag = False
+) -> None:
     """List the targets, how each multiplies each type, its features, and how it was verified.
 
     \b
@@ -78,6 +84,8 @@ def _kind(name: str, *, sparse: bool) -> ProblemType:
 
 def _multiplication(problem_type: ProblemType, target: Target) -> dict[str, Any]:
     """Describe the best instructions: those that take the scales or metadata, and then those of the type itself."""
+    if should_emulate_tf32(problem_type, target):
+        return _multiplication(_kind(BF16.name, sparse=False), target) | {"how": "bf16x3"}
     found = [
         row
         for reads_shared in (False, True)
