@@ -155,7 +155,8 @@ def _logical_shape(side: str, spans: Mapping[str, Span]) -> tuple[int, ...]:
     if f"{side}.metadata" in spans:
         shape[K_AXIS[side]] *= 2
     if side == "b" and (second := spans.get(SECOND_HALF)):
-        if replace(second, address=0, is_writable=True) != replace(spans["b"], address=0, is_writable=True):
+        layouts = [(half.dtype, half.shape, half.steps, half.is_conjugate) for half in (spans["b"], second)]
+        if layouts[0] != layouts[1]:
             raise InvalidInput("the two halves of b must have the same type, shape and strides; make both contiguous")
         shape[-1] *= 2
     return tuple(shape)

@@ -213,6 +213,12 @@ def test_a_value_that_is_rounded_and_then_stored_in_f64_stays_rounded():
     assert_array_equal(gemmsmith.matmul(a, b, epilogue=function, **SMALL), function(wide(a) @ wide(b)))
 
 
+def test_halves_of_b_may_differ_in_a_stride_that_is_never_used():
+    a, gate, up = whole(3, 16), whole(1, 16).T, whole(16, 1, seed=1)
+    result = gemmsmith.matmul(a, gate, b_second=up, epilogue=lambda acc: acc[:, :1] - acc[:, 1:], **SMALL)
+    assert_array_equal(result, wide(a) @ (wide(gate) - wide(up)))
+
+
 def test_a_bad_index_that_the_host_cannot_see_gives_nan():
     a, b, target = whole(4, 16), whole(16, 9), np.array([8, 9, -(2**40), -9])
 
