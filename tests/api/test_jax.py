@@ -118,6 +118,14 @@ def test_c_is_read_under_grad_as_the_kernel_reads_it(where, beta):
     assert_same(found, a @ b[0] + beta * c)
 
 
+@pytest.mark.parametrize("shape", [(1, 16, 1), (1, 1, 32)])
+def test_a_bias_that_groups_share_adds_no_axis_under_grad(where, shape):
+    def value(a, b, bias):
+        return jax.vjp(lambda a: gemmsmith.grouped_matmul(a, b, [5, 13], bias=bias, **where), a)[0]
+
+    assert jax.eval_shape(value, *arrays((16, 32), (2, 32, 32), shape)).shape == (16, 32)
+
+
 def test_an_epilogue_with_two_results_runs_and_has_gradients(where):
     def gated(acc, *, h):
         gate, up = np.split(acc, 2, axis=-1)

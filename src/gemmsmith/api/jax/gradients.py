@@ -127,8 +127,10 @@ def _for_each_row(array: Any, arrays: Arrays) -> Any:
     if array.ndim < 2:
         return array
     rows, groups = len(arrays["a"]), len(arrays["offsets"])
-    if len(array) != groups or (array.ndim == 2 and groups == rows and array.shape[1] == 1):
-        return array
+    if array.shape[-2:] == (rows, 1) and array.size == rows:  # It has a value for each row already.
+        return array.reshape(rows, 1)
+    if len(array) != groups:  # All groups share it.
+        return array.reshape(-1)
     group = jnp.searchsorted(arrays["offsets"], jnp.arange(rows), side="right").clip(None, groups - 1)
     return array.reshape(groups, -1)[group]
 
