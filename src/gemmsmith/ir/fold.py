@@ -188,7 +188,7 @@ def select(condition: Value | bool, if_true: Operand, if_false: Operand) -> Valu
     test, (x, y) = as_value(condition), _same_type("select between", if_true, if_false)
     if test.const is not None or x is y:
         return snapshot(x if test.const else y)
-    return test & x | ~test & y if x.type is PRED else current().pure("select", x.type, (test, x, y))
+    return (test & x) | (~test & y) if x.type is PRED else current().pure("select", x.type, (test, x, y))
 
 
 def widen(value: Operand) -> Value:
@@ -210,7 +210,7 @@ def extract(value: Value, word: int, type: Type = I32) -> Value:
     if value.type is type:
         return snapshot(value)
     if value.const is not None:
-        number = bits_of(value) >> (32 * word) & ((1 << (32 * type.words)) - 1)
+        number = (bits_of(value) >> (32 * word)) & ((1 << (32 * type.words)) - 1)
         if type in (F32, F64):
             number = struct.unpack("<" + "fd"[type is F64], number.to_bytes(4 * type.words, "little"))[0]
         return constant(number, type)

@@ -68,7 +68,7 @@ def unpack(value: Value, index: int, dtype: DType) -> Value:
         return extract(word & 0xFFFF0000 if position else word << 16, 0, F32)
     if dtype is dtypes.I8:
         return fold.binary("sar", word << (24 - 8 * position), 24)
-    byte = word >> (8 * position) & 0xFF
+    byte = (word >> (8 * position)) & 0xFF
     if dtype is dtypes.E8M0:  # 2^-127 is subnormal in f32, and the code of infinity is NaN.
         return extract(select(byte.eq(0xFF), 0x7FC00000, fold.maximum(byte << 23, 1 << 22)), 0, F32)
     return _widen_fp8(byte, dtype)
@@ -80,9 +80,9 @@ def _widen_sub_byte(value: Value, index: int, dtype: DType) -> Value:
     if start <= spare:
         top = extract(value, word) << (spare - start)
     else:
-        top = extract(value, word) >> (start - spare) | extract(value, word + 1) << (32 + spare - start)
+        top = (extract(value, word) >> (start - spare)) | (extract(value, word + 1) << (32 + spare - start))
     exponent_bits, low = dtype.bits - 1 - dtype.mantissa_bits, 23 - dtype.mantissa_bits
-    bits = fold.binary("sar", top, 8 - exponent_bits) & (_SIGN | ((1 << (dtype.bits - 1)) - 1) << low)
+    bits = fold.binary("sar", top, 8 - exponent_bits) & (_SIGN | (((1 << (dtype.bits - 1)) - 1) << low))
     return extract(bits, 0, F32) * 2.0 ** (127 - dtype.exponent_bias)
 
 
@@ -95,7 +95,7 @@ def _widen_fp8(byte: Value, dtype: DType) -> Value:
         bits = select(magnitude >= 0x7C, bits | _INFINITY, bits)
     else:
         bits = select(magnitude.eq(0x7F) if dtype.has_negative_zero else byte.eq(0x80), 0x7FC00000, bits)
-    return extract(bits | (byte & 0x80) << 24, 0, F32)
+    return extract(bits | ((byte & 0x80) << 24), 0, F32)
 
 
 def pack(values: Sequence[Value], dtype: DType, noise: Sequence[Value] | None = None) -> Value:
@@ -136,7 +136,7 @@ def _pack_natively(values: Sequence[Value], dtype: DType) -> Value:
 
 def _round_bf16(value: Value) -> Value:
     bits = extract(value, 0)
-    return select(value.ne(value), 0x7FFF0000, bits + (bits >> 16 & 1) + 0x7FFF)
+    return select(value.ne(value), 0x7FFF0000, bits + ((bits >> 16) & 1) + 0x7FFF)
 
 
 def _round_tf32(value: Value) -> Value:
@@ -156,7 +156,7 @@ def _round_fp8(value: Value, dtype: DType, noise: Value | None) -> Value:
     least_normal = 2.0 ** (1 - dtype.exponent_bias)
     is_subnormal = clamped < _f32_bits(least_normal)
     if noise is None:
-        rounded = (clamped + (clamped >> dropped & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
+        rounded = (clamped + ((clamped >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
         subnormal = convert(extract(clamped, 0, F32) * (1 / dtype.smallest), I32)
     else:
         dither = noise >> (32 - dropped)
@@ -164,7 +164,7 @@ def _round_fp8(value: Value, dtype: DType, noise: Value | None) -> Value:
         lifted = extract(extract(clamped, 0, F32) + least_normal, 0)
         subnormal = (lifted + dither - _f32_bits(least_normal)) >> dropped
     code = select(is_subnormal, subnormal, rounded - ((127 - dtype.exponent_bias) << dtype.mantissa_bits))
-    sign = bits >> 24 & 0x80
+    sign = (bits >> 24) & 0x80
     if not dtype.has_negative_zero:
         return select(magnitude >= _INFINITY, 0x80, select(code.eq(0), 0, code | sign))
     special = select(magnitude.eq(_INFINITY), 0x7C, 0x7F) if dtype.has_infinity else 0x7F

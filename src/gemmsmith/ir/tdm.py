@@ -118,7 +118,7 @@ def _parts(name: str, setting: Setting) -> list[tuple[Value, int]]:
         raise Unsupported(f"{name}={largest} does not fit the {bits} bits that a descriptor has for it")
     if isinstance(setting, Bounded):
         return [(as_value(setting.value), largest.bit_length())]
-    return [(as_value(setting >> low & (2**32 - 1)), min(32, bits - low)) for low in range(0, bits, 32)]
+    return [(as_value((setting >> low) & (2**32 - 1)), min(32, bits - low)) for low in range(0, bits, 32)]
 
 
 def move_tile(words: list[Value], buffer: SharedBuffer, size: int, cache: Cache = "") -> None:

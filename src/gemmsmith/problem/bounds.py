@@ -38,7 +38,7 @@ class Expected:
         with np.errstate(all="ignore"):
             close = xp.isfinite(self.value) & xp.isfinite(actual) & (abs(actual - self.value) <= self.bound)
             if self.may_overflow is not None:
-                close = close | self.may_overflow & (actual == self.value * math.inf)
+                close = close | (self.may_overflow & (actual == self.value * math.inf))
         return ~(close | (actual == self.value) | (xp.isnan(actual) & xp.isnan(self.value)))
 
 

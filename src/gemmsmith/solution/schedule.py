@@ -1,7 +1,7 @@
 """How many tiles and work-groups a problem takes, and how K is dealt among them: the host's half.
 
 Tiles here are a cluster's: with cluster_m=2, two work-groups' tiles count as one, and a worker is the
-cluster. `kernels.work` turns the same numbers back into work items on the device.
+cluster. `kernels.scheduler.work` turns the same numbers back into work items on the device.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The descriptor of the Tensor Data Mover, as facts. `ir.mover` fills one in.
+"""The descriptor of the Tensor Data Mover, as facts. `ir.tdm` fills one in.
 
 The positions are those on which TensileLite, Triton, MLIR and Composable Kernel agree. Groups are laid end to end
 here: group 0 is words 0 to 3, group 1 words 4 to 11, group 2 words 12 to 15, and group 3 words 16 to 19.

@@ -60,7 +60,7 @@ class Writer:
     def words(self, value: Value) -> list[str]:
         """Return its 32-bit parts, as registers or immediates."""
         if value.const is not None:
-            return [hex(bits_of(value) >> (32 * word) & 0xFFFFFFFF) for word in range(value.type.words)]
+            return [hex((bits_of(value) >> (32 * word)) & 0xFFFFFFFF) for word in range(value.type.words)]
         if not self.has_wide_registers(value):
             return self.registers(value)
         words = []

@@ -79,7 +79,7 @@ def _send(w: Wave, op: Op) -> None:
 
 
 def _swizzled(addresses: Array, line_bytes: int) -> Array:
-    swizzled: Array = addresses ^ addresses // SWIZZLE_BYTES % (line_bytes // 16) * 16
+    swizzled: Array = addresses ^ (addresses // SWIZZLE_BYTES % (line_bytes // 16) * 16)
     return swizzled
 
 
@@ -112,7 +112,9 @@ def _copy_tile(w: Wave, op: Op) -> None:
     data = np.zeros(places.shape, np.uint8)
     data[inside] = w.memory.read(addresses, places.shape[1], w.group.number)
     groups = (
-        [g for rank, g in enumerate(w.group.cluster) if w.number(receivers[0]) >> rank & 1] if receivers else [w.group]
+        [g for rank, g in enumerate(w.group.cluster) if (w.number(receivers[0]) >> rank) & 1]
+        if receivers
+        else [w.group]
     )
     for group in groups * int(w.enabled().sum()):
         group.write(places, data, w.number(op.args[2]) + op.attrs["signal_offset"])

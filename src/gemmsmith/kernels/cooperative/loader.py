@@ -86,7 +86,7 @@ class Loader:
         limit = item.limit(self.axis)
         overhangs = (limit < self.g.solution.tile(self.axis)) & (limit % self.width).ne(0)
         stride = item.product.view(self.side).stride("k")
-        has_room = (ir.extract(stride, 1) > 0) | (ir.extract(stride, 0) >= self.size) & ir.extract(stride, 1).eq(0)
+        has_room = (ir.extract(stride, 1) > 0) | ((ir.extract(stride, 0) >= self.size) & ir.extract(stride, 1).eq(0))
         return ir.select(overhangs, ir.select(has_room, ir.maximum(depth - 1, 0), 0), depth)
 
     @property

@@ -176,7 +176,7 @@ class Multiplier:
 
 def _is_negative(problem_type: ProblemType, a_part: int, b_part: int) -> bool:
     """Return the sign of one of the four real products in a complex one. Part 1 is the imaginary one."""
-    return bool(a_part & b_part ^ a_part & problem_type.conjugate_a ^ b_part & problem_type.conjugate_b)
+    return bool((a_part & b_part) ^ (a_part & problem_type.conjugate_a) ^ (b_part & problem_type.conjugate_b))
 
 
 def _flipped(number: Value, negative: bool) -> Value:
@@ -184,7 +184,7 @@ def _flipped(number: Value, negative: bool) -> Value:
     if not negative:
         return number
     *low, high = (ir.extract(number, word) for word in range(number.type.words))
-    return ir.concat([*low, high ^ 1 << 31])
+    return ir.concat([*low, high ^ (1 << 31)])
 
 
 def _copied(number: Value, negative: bool, zero: Value) -> Value:

@@ -133,7 +133,8 @@ class Decoder:
         if low.value is high.value and high.bit == low.bit + 16 and low.bit % 32 < 16:
             return low.word, low.bit % 32
         first, second = (code.bit % 32 // 8 for code in (low, high))
-        return ir.permute(low.word >> low.bit % 8, high.word >> high.bit % 8, (first, first, 4 + second, 4 + second)), 0
+        picks = (first, first, 4 + second, 4 + second)
+        return ir.permute(low.word >> (low.bit % 8), high.word >> (high.bit % 8), picks), 0
 
     def _integer_pair(self, low: Code, high: Code, zero: Bytes | None) -> Value:
         word, bit = self._side_by_side(low, high)

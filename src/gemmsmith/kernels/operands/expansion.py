@@ -30,11 +30,11 @@ def expanded(g: CooperativeGeometry, values: Sequence[Bytes], metadata: Sequence
 
 def _shifted(pair: Sequence[Bytes], positions: Value, size: int) -> list[Bytes]:
     """Four narrow elements fill one or two words, so a value reaches its place by a shift."""
-    first, second = (ir.extract(value, at // 4) >> (at % 4 * 8) & ((1 << (8 * size)) - 1) for value, at in pair)
+    first, second = ((ir.extract(value, at // 4) >> (at % 4 * 8)) & ((1 << (8 * size)) - 1) for value, at in pair)
     if size == 1:
-        word = first << (positions << 3 & 24) | second << (positions << 1 & 24)
+        word = (first << ((positions << 3) & 24)) | (second << ((positions << 1) & 24))
         return [Bytes(word, place) for place in range(GROUP)]
-    first, second = first << (positions << 4 & 16), second << (positions << 2 & 16)
+    first, second = first << ((positions << 4) & 16), second << ((positions << 2) & 16)
     low = ir.select((positions & 2).eq(0), first, 0) ^ ir.select((positions & 8).eq(0), second, 0)
     return [Bytes(word, offset) for word in (low, first ^ second ^ low) for offset in (0, 2)]
 

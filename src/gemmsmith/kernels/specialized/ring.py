@@ -26,7 +26,7 @@ class Cursor:
 
     def skip(self, count: Value) -> None:
         ahead = self.stage + count
-        self.phase.set(self.phase ^ ahead // self.stages & 1)
+        self.phase.set(self.phase ^ ((ahead // self.stages) & 1))
         self.stage.set(ahead % self.stages)
 
 

@@ -2,7 +2,7 @@
 
     library = Library([Entry(target="gfx942", problem=problem, solution=solution, basis="modelled")])
 
-`library_file` stores one, and `library_lookup` chooses from one.
+`file` stores one, and `lookup` chooses from one.
 """
 
 from collections.abc import Hashable, Iterable, Iterator

@@ -90,7 +90,7 @@ class SharedTile:
         if self.flips:
             return reduce(xor, (dense // period % 2 * unit for period, unit in self.flips), dense)
         if self.swizzle > 1:
-            return dense ^ dense // self.interval % self.swizzle * (BANK_ROW_BYTES // self.swizzle)
+            return dense ^ (dense // self.interval % self.swizzle * (BANK_ROW_BYTES // self.swizzle))
         return dense + dense // self.interval * self.pad if self.pad else dense
 
     def arrangements(self, pad: int | None, interval: int | None, least_interval: int = 1) -> Iterator["SharedTile"]:

@@ -32,7 +32,7 @@ def vector_distance(hazards: Hazards, first: Inst, second: Inst) -> int:
     """Return the vector instructions that must lie between the two."""
     if first.unit is second.unit is Unit.MATRIX:
         return (_beside(hazards, first) + 1) * bool(first.writes & second.reads & ~second.writes)
-    touched = first.writes & second.reads | (first.reads | first.writes) & second.writes
+    touched = (first.writes & second.reads) | ((first.reads | first.writes) & second.writes)
     return _beside(hazards, first) * bool(touched & ~SCALAR_BITS and first.unit is not second.unit)
 
 

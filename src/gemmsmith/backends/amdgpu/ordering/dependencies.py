@@ -75,7 +75,7 @@ def _settle(hazards: Hazards, block: list[Inst], state: Unsettled) -> tuple[list
                 code.append(replace(dependency_wait(fields), op="s_wait_alu"))
             if is_vector:
                 read = inst.reads & _ORDINARY
-                watched |= ((read | read >> 1) & _EVEN) * 3
+                watched |= ((read | (read >> 1)) & _EVEN) * 3
                 from_vector |= inst.writes & watched
             else:
                 from_scalar |= inst.writes & watched

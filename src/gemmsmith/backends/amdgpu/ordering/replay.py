@@ -68,7 +68,7 @@ def _await(dialect: Dialect, block: list[Inst], state: Untranslated) -> tuple[li
             vector = vector[: counts[loads]]
         if inst.unit is Unit.SCALAR_LOAD:
             vector = ()
-        written = inst.writes | EXEC_BIT * inst.sets_lanes
+        written = inst.writes | (EXEC_BIT * inst.sets_lanes)
         if written & scalar or (vector and is_access and "atomic" in inst.op):
             count: int | None = 0
         else:
@@ -77,7 +77,7 @@ def _await(dialect: Dialect, block: list[Inst], state: Untranslated) -> tuple[li
             code.append(Inst(counter.form, Unit.WAIT, counts={counter.name: count}))
             vector, scalar = vector[:count], scalar if count else 0
         if is_access:
-            vector = (inst.reads | EXEC_BIT | _STORE_BIT * (inst.unit is Unit.STORE), *vector)
+            vector = (inst.reads | EXEC_BIT | (_STORE_BIT * (inst.unit is Unit.STORE)), *vector)
             if len(vector) > counter.largest:  # The counter cannot tell older ones apart.
                 vector = (*vector[:-2], vector[-2] | vector[-1])
         elif inst.unit is Unit.SCALAR_LOAD:

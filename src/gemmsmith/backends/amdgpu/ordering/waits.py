@@ -142,5 +142,5 @@ class _Block:
 
 
 def _committed(writes: int) -> int:
-    batches = writes >> FIRST_SPARE_BIT << FIRST_SPARE_BIT
-    return writes ^ batches | batches << 1 & (2 * _OLDEST_BATCH - 1) | batches & _OLDEST_BATCH
+    batches = (writes >> FIRST_SPARE_BIT) << FIRST_SPARE_BIT
+    return (writes ^ batches) | ((batches << 1) & (2 * _OLDEST_BATCH - 1)) | (batches & _OLDEST_BATCH)

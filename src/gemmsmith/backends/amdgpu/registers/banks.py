@@ -21,12 +21,12 @@ def switch_banks(program: Program) -> Program:
     needs = [_needed(inst) for inst in program.code]
     wishes, wish = [], 0  # For each field, what the next instruction that cares about it needs.
     for bits, cares in reversed(needs):
-        wish = wish & ~cares | bits
+        wish = (wish & ~cares) | bits
         wishes.append(wish)
     code, mode = [], 0
     for inst, (bits, cares), wish in zip(program.code, needs, reversed(wishes), strict=True):
         if mode & cares != bits:
-            code.append(Inst("s_set_vgpr_msb", Unit.SALU, uses=(hex(mode << 8 | wish),)))
+            code.append(Inst("s_set_vgpr_msb", Unit.SALU, uses=(hex((mode << 8) | wish),)))
             mode = wish
         code.append(inst)
     return replace(program, code=code)

@@ -78,7 +78,7 @@ class Emitter:
             return [*self.place(value).words]
         if value.type is PRED:
             return [ALL_ONES * value.const] * self.mask_words
-        return [bits_of(value) >> (32 * word) & ALL_ONES for word in range(value.type.words)]
+        return [(bits_of(value) >> (32 * word)) & ALL_ONES for word in range(value.type.words)]
 
     def source(self, value: Value) -> Source:
         """Return the whole value as one operand."""

@@ -76,7 +76,7 @@ def address_of(e: Emitter, op: Op, *, immediate: bool = True) -> Address:
         excess = offset & ~e.dialect.max_global_offset
 
         def further() -> Ref:
-            long_sum(e, "add", pointer := new("v", 2), e.words(base), [excess & ALL_ONES, excess >> 32 & ALL_ONES])
+            long_sum(e, "add", pointer := new("v", 2), e.words(base), [excess & ALL_ONES, (excess >> 32) & ALL_ONES])
             return pointer
 
         pointer = e.remember(("further", excess), (base,), further) if excess else _vector(e, base)

@@ -71,7 +71,7 @@ def in_units(stride: Value, unit_bytes: int) -> Value:
     if not (shift := unit_bytes.bit_length() - 1):
         return stride
     low, high = ir.extract(stride, 0), ir.extract(stride, 1)
-    return ir.concat([low >> shift | high << (32 - shift), high >> shift], I64)
+    return ir.concat([(low >> shift) | (high << (32 - shift)), high >> shift], I64)
 
 
 class TdmOperand:
