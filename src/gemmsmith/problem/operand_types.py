@@ -41,10 +41,10 @@ def operand_type(name: str) -> OperandType:
 
 
 def operand_label(problem_type: ProblemType, side: str) -> str:
-    """Name the operand as it is multiplied or dequantised, such as "bf16", "mxfp4" or "sparse f16"."""
+    """Name the operand as it is multiplied or dequantised, such as "bf16", "f16x3", "mxfp4" or "sparse f16"."""
     factor = problem_type.factor_types["ab".index(side)]
     scales = problem_type.scales(side)
-    label = factor.name
+    label = problem_type.pieces or factor.name
     if scales:
         factor = problem_type.tensors[side].dtype if scales.dequantized else factor
         block = "row" if scales.depth == WHOLE_ROW else f"{scales.rows}x{scales.depth}"

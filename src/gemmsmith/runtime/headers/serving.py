@@ -43,6 +43,7 @@ def _label(product: ProblemType) -> str:
         operand_label(product, side) if product.scales(side) else product.tensors[side].dtype.name for side in "ab"
     ]
     words += [product.d.dtype.name, product.layout]
+    words += [product.pieces] if product.pieces else []
     words += [name for name in product.tensors if name not in ("a", "b", "d")]
     words += [step for step in product.epilogue.step_names if step not in product.tensors]
     words += [*product.epilogue.scalars, *[product.batching] * (product.batching != "strided")]
@@ -50,7 +51,7 @@ def _label(product: ProblemType) -> str:
 
 
 def _settings(product: ProblemType) -> list[str]:
-    """List the options that no tensor or step shows, such as "pieces: f16x3"."""
+    """List the options that no tensor or step shows, such as "multiply_a: bf16"."""
     fields = {name: value for name, value in to_record(product).items() if name != "batching"}
     return [f"{name}: {value}" for name, value in fields.items() if isinstance(value, str | bool)]
 
