@@ -18,7 +18,7 @@ from gemmsmith.kernels import MAIN
 from gemmsmith.runtime import Prepared, prepare
 from gemmsmith.runtime.prepared import active_libraries
 from gemmsmith.selection import estimate_microseconds
-from gemmsmith.solution import Geometry, geometry
+from gemmsmith.solution import CooperativeGeometry, Geometry, geometry
 from gemmsmith.solution.schedule import schedule
 from gemmsmith.targets import AmdTarget
 from gemmsmith.tuning.workers.cycle_model import bank_conflicts, kernel_model
@@ -152,6 +152,8 @@ def _lines(prepared: Prepared, record: Mapping[str, Any]) -> dict[str, str]:
         f"{name.upper() if len(name) == 1 else name} " + ", ".join(f"{n:g}-way {way}s" for way, n in each.items())
         for name, each in record["bank_conflicts"].items()
     )
+    is_cooperative = isinstance(prepared.geometry, CooperativeGeometry)
+    no_ways = "no lane reads an operand from shared memory" if is_cooperative else "not counted in this loop"
     run = f"\nat most {loop['longest_run']} in a row without a multiply" if "longest_run" in loop else ""
     return {
         "why": "\n".join(reasons),
@@ -159,7 +161,7 @@ def _lines(prepared: Prepared, record: Mapping[str, Any]) -> dict[str, str]:
         f"of {chip.name}; {record['workspace_bytes']} bytes of workspace",
         "threads": f"{record['threads']}, with {record['instruction']}; registers: {_listed(record['registers'])}",
         "shared": f"{record['shared_bytes']} of {prepared.device.target.shared_bytes} bytes",
-        "banks": f"{ways} (1 is free of conflicts)" if ways else "no lane reads an operand from shared memory",
+        "banks": f"{ways} (1 is free of conflicts)" if ways else no_ways,
         "resident": f"{occupancy['work_groups']} work-group(s), {occupancy['waves']} waves, on a compute unit; "
         f"limited by {occupancy['limited_by']}",
         "loop": f"{sum(loop['counts'].values())} {loop['counted_in']}: {_listed(loop['counts'])}{run}",

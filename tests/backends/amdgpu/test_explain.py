@@ -45,6 +45,18 @@ def test_every_time_is_labelled_as_modelled(capsys, target):
     assert all("modelled" in line for line in text.splitlines() if " us" in line.replace(" use", ""))
 
 
+@pytest.mark.parametrize("flags", ["--target sm_90a --dtype f64", "--target sm_120"])
+def test_tiles_that_tma_brings_and_lanes_read_are_explained(capsys, flags):
+    record = explained(capsys, f"{flags} --set loop=copy_engine")
+    assert record["bank_conflicts"] == {}
+    assert record["main_loop"]["counts"]["multiplies"] > 0
+
+
+def test_pieces_are_named(capsys):
+    assert main(["explain", "--target", "gfx942", "--dtype", "f32", "--precision", "f16x3"]) == 0
+    assert "f16x3 -> f32" in capsys.readouterr().out
+
+
 def test_a_small_tile_is_modelled_as_waiting_and_a_large_one_as_multiplying():
     small, large = (
         model_kernel(build_kernel(PEERS[name].geometry(), MAIN), TARGET)

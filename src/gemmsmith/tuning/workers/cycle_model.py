@@ -25,11 +25,10 @@ UNHIDDEN_SHARE = 0.1  # Of the shorter of arithmetic and memory traffic, as in t
 def bank_conflicts(g: Geometry) -> dict[str, dict[str, float]]:
     """Return, for each tile in shared memory, the passes through the banks for each that a conflict-free access takes.
 
-    No lane writes a tile that the Tensor Data Mover brings.
+    No lane writes a tile that the Tensor Data Mover brings. The warp-specialised loop's tiles are not counted.
     """
-    if any(plan.taken_from == "shared" for plan in g.operands.values()):  # No lane reads those tiles either.
+    if not isinstance(g, CooperativeGeometry):
         return {}
-    g = cast(CooperativeGeometry, g)
     ways = {name: {"read": g.reads(name, tile).conflict_ways(g.target, is_read=True)} for name, tile in g.tiles.items()}
     for name in g.tiles.keys() - g.transported_by("tdm"):
         filling = g.copies if g.operands[name].is_copied else g.writes
