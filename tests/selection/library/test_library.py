@@ -55,6 +55,11 @@ def test_an_entry_serves_only_its_own_type_and_device(entry):
     assert chosen(replace(entry, problem=BIASED, basis="imported", device="")).reason == "exact"
 
 
+def test_an_imported_neighbour_whose_sizes_this_product_cannot_have_is_passed_over(entry):
+    batched = replace(entry, problem=dense_problem(4096, 4096, 4096, BF16, batch=2), basis="imported")
+    assert chosen(batched).reason == "model"
+
+
 def test_a_library_never_overrides_what_the_caller_asked_for(entry):
     assert chosen(entry, fixed={"mapping": 5}).reason == "exact"
     assert chosen(entry, fixed={"mapping": 4}).solution.mapping == 4

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal
 
-from gemmsmith.errors import Unsupported
+from gemmsmith.errors import InvalidInput, Unsupported
 from gemmsmith.problem import Problem, ProblemType
 from gemmsmith.selection.cost import estimate_microseconds
 from gemmsmith.selection.library.entries import Entry, Library
@@ -139,7 +139,7 @@ def _predicted_ratio(entry: Entry, problem: Problem, default: Solution, target: 
             estimate_microseconds(size, theirs, chip) / estimate_microseconds(size, ours, chip)
             for size in (problem, replace(entry.problem, type=problem.type))
         )
-    except Unsupported:
+    except (InvalidInput, Unsupported):  # An imported entry may have sizes that this type of product cannot.
         return math.inf
     margin = ASSUMED_MARGIN
     if entry.microseconds and entry.default_microseconds:
