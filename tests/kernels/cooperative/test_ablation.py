@@ -1,15 +1,18 @@
 """Leaving out one piece of a kernel must leave the others in."""
 
+import numpy as np
 import pytest
 from kernels.cooperative.products import built
 from support.devices import on
 
+import gemmsmith
 from gemmsmith.problem import dense_problem
 from gemmsmith.problem.dtypes import F16
 from gemmsmith.runtime.host import check, sample_call
 from gemmsmith.runtime.prepared import prepare_solution
 from gemmsmith.selection import ranked
 
+EMULATED = {"target": "gfx942", "device": "emulator"}
 OPS = {
     "global_reads": "load",
     "shared_writes": "store_shared",
@@ -32,6 +35,12 @@ def test_only_the_named_piece_leaves_the_loop(device, piece):
 def test_a_kernel_without_a_piece_runs_and_is_wrong(device, piece):
     kernel = built(device, disable=(piece,))
     assert check(prepare_solution(kernel.problem, device, kernel.solution), sample_call(kernel.problem))
+
+
+def test_a_product_that_is_only_reduced_can_do_without_a_piece():
+    x, solution = np.ones((8, 16), np.float16), {"tile_m": 16, "tile_n": 16, "split_k": 1, "disable": ("multiplies",)}
+    sums = gemmsmith.matmul(x, x.T, epilogue=lambda acc: acc.sum(-1), solution=solution, **EMULATED)
+    assert (sums == 0).all()
 
 
 def test_selection_never_leaves_anything_out(device):

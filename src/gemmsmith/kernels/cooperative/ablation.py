@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from gemmsmith import ir
 from gemmsmith.ir import I64, Pointer, Value
-from gemmsmith.solution import Solution
+from gemmsmith.solution.tiling import Tiling
 
 
 def never() -> Value:
@@ -17,8 +17,9 @@ def never() -> Value:
 
 
 class Ablation:
-    def __init__(self, solution: Solution) -> None:
-        self.disabled = solution.disable
+    def __init__(self, g: Tiling) -> None:
+        self.disabled = g.solution.disable
+        self.output = next(iter(g.kernel_type.outputs))  # D, unless an epilogue function returns no matrix.
         self.residue = ir.variable(0, uniform=False)
 
     def __contains__(self, name: str) -> bool:
@@ -31,4 +32,4 @@ class Ablation:
     def finish(self) -> None:
         if self.disabled:
             with ir.when(never()):
-                ir.store(Pointer(ir.window(ir.param("d", I64))), self.residue, 4)
+                ir.store(Pointer(ir.window(ir.param(self.output, I64))), self.residue, 4)

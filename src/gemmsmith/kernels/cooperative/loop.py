@@ -51,7 +51,7 @@ def cooperative_gemm(g: CooperativeGeometry, work_type: type[Work] = Work, outpu
     """A kernel that another library launches brings its own work items and output."""
     if g.solution.dependent_launch:
         ir.await_earlier_kernels()
-    if "everything" in (ablation := Ablation(g.solution)):
+    if "everything" in (ablation := Ablation(g)):
         return
     work, loop = work_type(g), CooperativeLoop(g, ablation)
     deferred = DeferredOutput(g) if g.solution.store_in_loop else None
