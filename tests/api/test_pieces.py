@@ -5,6 +5,10 @@ import pytest
 
 import gemmsmith
 from gemmsmith.cli import main
+from gemmsmith.problem import dense_problem
+from gemmsmith.problem.dtypes import TF32
+from gemmsmith.selection import ranked
+from gemmsmith.targets import target_named
 
 GPU = pytest.param({"device": "cuda"}, marks=pytest.mark.gpu, id="gpu")
 WORST = {"bf16x3": 3 * 2.0**-16, "bf16x6": 2.0**-21, "f16x3": 2.0**-20}  # Over the sum of the products' magnitudes.
@@ -135,6 +139,11 @@ def test_the_command_line_checks_pieces():
 def test_what_cannot_be_made_of_pieces_is_refused(call, cause):
     with pytest.raises(gemmsmith.Error, match=cause):
         call(normal(8, 8))
+
+
+def test_tf32_is_multiplied_in_f32_where_its_pieces_would_be_too_deep():
+    best, *_ = ranked(dense_problem(1, 1, 2**30, TF32), target_named("gfx950"), fixed={"tile_m": 16, "tile_n": 16})
+    assert not best.emulate_tf32
 
 
 def test_pieces_that_outgrow_the_workspace_say_what_limit_would_do(monkeypatch):

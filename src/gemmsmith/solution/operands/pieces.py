@@ -12,9 +12,11 @@ from dataclasses import replace
 from functools import lru_cache
 
 from gemmsmith.arithmetic import round_up
+from gemmsmith.errors import Unsupported
 from gemmsmith.problem import Epilogue, Problem, ProblemType, Tensor
 from gemmsmith.problem.dtypes import F32, TF32
 from gemmsmith.problem.piece_schemes import SCHEMES, TERM_MULTIPLE, Scheme
+from gemmsmith.problem.problem import MAX_SIZE
 from gemmsmith.solution.parameters import Solution
 from gemmsmith.solution.refusals import Refusal, Refusals
 from gemmsmith.targets import Target
@@ -94,4 +96,9 @@ def problem_of_pieces(problem: Problem, scheme: Scheme) -> Problem:
     """A complex product's width is rounded up, so that the rows of its sums are whole vectors."""
     n = round_up(2 * problem.n, 4) if problem.type.acc_type.kind == "complex" else problem.n
     depth = term_depth(problem) * len(scheme.terms)
+    if n > MAX_SIZE or depth > MAX_SIZE:
+        raise Unsupported(
+            f"as pieces, this product would have n={n} and k={depth}, but sizes run up to {MAX_SIZE}; "
+            "use another precision, or split it into several calls"
+        )
     return Problem(type_of_pieces(problem.type, scheme), problem.m, n, depth, problem.batch)
