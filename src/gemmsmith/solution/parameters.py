@@ -91,13 +91,13 @@ class Solution:
     pad_b: Cooperative[int | None] = None
     pad_interval_a: Cooperative[int | None] = None  # Bytes between pads; 0 pads every row.
     pad_interval_b: Cooperative[int | None] = None
-    pad_scales_a: Cooperative[int | None] = None  # Elements of padding after each line of block scales,
+    pad_scales_a: Cooperative[int | None] = None  # Elements of padding after each line of block scales.
     pad_scales_b: Cooperative[int | None] = None
-    pad_metadata: Cooperative[int | None] = None  # and of a sparse operand's positions.
+    pad_metadata: Cooperative[int | None] = None  # The same for a sparse operand's positions.
     buffer_load: Cooperative[bool] = True  # 32-bit offsets from a base, rather than a 64-bit address in each lane.
     accumulate_in_vgprs: Cooperative[bool] = False
-    cache_a: Cooperative[CachePolicy] = ""
-    cache_b: Cooperative[CachePolicy] = ""
+    cache_a: Cooperative[CachePolicy] = ""  # The cache policy of the loads of A.
+    cache_b: Cooperative[CachePolicy] = ""  # The same for B.
 
     # Two sets of workers in turns. While one multiplies, the other reads, or with a copy engine stores its own tile.
     ping_pong: Annotated[bool, "cooperative", "specialized", "specialized warps", "specialized wide"] = False
@@ -133,18 +133,18 @@ class Solution:
     # Before and after the loop.
     emulate_tf32: AnyLoop[bool] = False  # Multiply as bf16x3. The other fields then describe that product.
     pack_a: AnyLoop[bool] = False  # A first kernel copies the operand into the form that the loop likes best.
-    pack_b: AnyLoop[bool] = False
+    pack_b: AnyLoop[bool] = False  # The same for B. Low-bit weights are decoded in that copy.
     reorder: AnyLoop[Reordered] = ""  # A contraction's operands that are first copied, K fastest.
     store: AnyLoop[Literal["direct", "remap", "bulk"]] = "direct"
     store_width: AnyLoop[int] = _number(0, 0, 16)
     buffer_store: AnyLoop[bool] = True
-    cache_c: AnyLoop[CachePolicy] = ""
-    cache_d: AnyLoop[CachePolicy] = ""
+    cache_c: AnyLoop[CachePolicy] = ""  # The cache policy of the loads of C.
+    cache_d: AnyLoop[CachePolicy] = ""  # The same for the stores of D.
     atomic_add_c: AnyLoop[bool] = (
         False  # Add into D atomically, rather than load C. Requires that C is D and beta is 1.
     )
-    store_in_loop: Deferring[bool] = False  # Store each tile during the next one's main loop,
-    store_interval: Deferring[int] = _number(1, 1, 16)  # a part of it every this many chunks.
+    store_in_loop: Deferring[bool] = False  # Store each tile during the next one's main loop.
+    store_interval: Deferring[int] = _number(1, 1, 16)  # A part of that tile is stored every this many chunks.
     preload_arguments: AnyLoop[bool] = (
         False  # The first arguments arrive in scalar registers, rather than being loaded.
     )
@@ -168,8 +168,8 @@ class Solution:
     mapping: AnyLoop[int] = _number(8, -1024, 1024)  # Bands this many tiles wide along N; if negative, along M.
     serpentine: AnyLoop[bool] = False  # Walk every second band backwards.
     serpentine_k: Warpgroups[bool] = False  # Walk K backwards in every second round, from what L2 still holds.
-    chiplets: AnyLoop[int] = _number(1, 1, 32)  # Undo the round-robin deal of work-groups to this many chiplets,
-    chiplet_group: AnyLoop[int] = _number(0, 0, 2**20)  # within runs of this many work-groups, or the whole grid.
+    chiplets: AnyLoop[int] = _number(1, 1, 32)  # Undo the round-robin deal of work-groups to this many chiplets.
+    chiplet_group: AnyLoop[int] = _number(0, 0, 2**20)  # Do so within runs this long; 0 is the whole grid.
     stagger: Cooperative[int] = _number(0, 0, 64)  # Distinct places at which work-groups start K.
     stagger_stride: Cooperative[int] = _number(256, 0, 2048)  # Bytes between them.
     stagger_mapping: Cooperative[int] = _number(0, 0, 4)  # By tile m, tile n, batch, tile number, or the last.

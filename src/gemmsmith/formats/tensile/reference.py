@@ -23,8 +23,11 @@ _INTRODUCTION = """\
 A solution says how a product is computed. Give some of its parameters, under our names or Tensile's, and selection
 chooses the rest:
 
-```
+```sh
 gemmsmith run -m 512 -n 512 -k 512 --set tile_k=32 --set GlobalSplitU=2
+```
+
+```python
 gemmsmith.matmul(a, b, solution={"MatrixInstruction": [16, 16, 16, 1, 1, 4, 2, 2, 2], "DepthU": 32})
 ```
 
