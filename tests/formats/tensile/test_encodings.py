@@ -99,6 +99,8 @@ def test_an_exported_library_reads_back_the_same(tmp_path):
     assert set(read_library(tmp_path / "again.json")) == set(entries)
     types = [load(path)[4] for path in files]
     assert [(kind["DataTypeA"], kind["MXBlockA"]) for kind in types if "MXBlockA" in kind] == [(21, 32)]
+    solutions = [solution for path in files for solution in load(path)[5]]
+    assert [each["MXScaleFormat"] for each in solutions if "MXScaleFormat" in each] == ["NoSwizzle"]
     assert [kind["Sparse"] for kind in types if "Sparse" in kind] == [2]  # Row-major, so Tensile's B is our A.
 
 

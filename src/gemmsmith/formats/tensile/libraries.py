@@ -30,6 +30,7 @@ from gemmsmith.selection.library.entries import Basis, Entry, Library
 from gemmsmith.selection.library.mirror import can_mirror, mirrored_problem, mirrored_solution
 from gemmsmith.solution import Geometry, Solution, geometry
 from gemmsmith.solution.tensile.names import checked_value
+from gemmsmith.solution.tensile.rules import scale_order
 from gemmsmith.targets import Target, target_named
 
 VERSION = 1
@@ -185,6 +186,9 @@ def exported(library: Library) -> Iterator[tuple[str, str]]:
 def _solution_entry(solution: Solution, index: int, problem_type: ProblemType, target: Target) -> dict[str, Any]:
     turned = mirrored_solution if _needs_transposing(problem_type) else replace
     names = solution_record(turned(solution), target)
+    orders = {scale_order(scales) for scales in map(problem_type.scales, "ab") if scales and scales.is_mx}
+    if len(orders) == 1:  # Left out, it would be Auto, whose meaning varies with the chip and with Tensile's version.
+        (names["MXScaleFormat"],) = orders
     checked = {name: checked_value(name, value) for name, value in names.items()}
     read_back = asdict(turned(completed(checked, _as_tensile(problem_type), target)))
     rest = {name: to_record(value) for name, value in asdict(solution).items() if read_back[name] != value}

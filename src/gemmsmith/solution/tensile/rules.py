@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from gemmsmith.errors import Unsupported
 from gemmsmith.problem import ProblemType
+from gemmsmith.problem.block_scales import BlockScales
 from gemmsmith.problem.dtypes import F32
 from gemmsmith.solution.parameters import Ablated
 from gemmsmith.solution.tensile.amd_rules import amd_settings
@@ -158,12 +159,16 @@ def _mover(asked: Asked, target: Target | None) -> Settings:
         yield from (("ClusterDim", f"cluster_{axis}", n) for axis, n in zip("mn", asked["ClusterDim"], strict=True))
 
 
+def scale_order(scales: BlockScales) -> str:
+    """Return the MXScaleFormat that names the order of these scales in memory."""
+    return "HostPreSwizzle" if scales.shuffled else "NoSwizzle" if scales.interleave == 1 else "InMemorySwizzle"
+
+
 def _check_encoding(asked: Asked, problem_type: ProblemType | None) -> None:
     """These names say what the tensors are. A file's reader has put that into the problem type."""
     order, route = asked.get("MXScaleFormat", "Auto"), asked.get("MXLoadInst", "Auto")
     for scales in filter(None, map(problem_type.scales, "ab")) if problem_type else ():
-        own = "HostPreSwizzle" if scales.shuffled else "NoSwizzle" if scales.interleave == 1 else "InMemorySwizzle"
-        if order not in ("Auto", own):
+        if order not in ("Auto", own := scale_order(scales)):
             raise Unsupported(f"MXScaleFormat={order}, but these scales are in the order {own}; use that")
         if route != "Auto" and (route == "TDM") != bool(asked.get("TDMInst")):
             raise Unsupported(f"MXLoadInst={route}, but scales take the route of their operand; use Auto")
