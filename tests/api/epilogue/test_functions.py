@@ -193,6 +193,22 @@ def test_a_function_is_traced_again_when_what_it_sees_has_changed():
         identity_of(lambda acc: acc + settings["shift"])
 
 
+def test_a_function_is_traced_again_when_an_attribute_of_its_helper_has_changed():
+    def helper():
+        pass
+
+    a, b = whole(3, 16), whole(16, 4)
+    for helper.factor in (2, 3):
+        result = gemmsmith.matmul(a, b, epilogue=lambda acc: acc * helper.factor, **SMALL)
+        assert_array_equal(result, wide(a) @ wide(b) * helper.factor)
+
+
+@pytest.mark.parametrize("function", [lambda acc: acc * np.random.uniform(), lambda acc, own=np.random: own.normal()])
+def test_a_function_that_draws_a_random_number_is_traced_on_every_call(function):
+    with pytest.raises(Changeable):
+        identity_of(function)
+
+
 def test_a_function_is_traced_again_when_a_module_that_it_imports_has_changed(monkeypatch):
     def function(acc):
         from model_settings import FACTOR

@@ -28,6 +28,8 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
     """List the names that it may look up. A module that it imports for itself is among no globals, and may change."""
     if any(each.opname == "IMPORT_NAME" and not _is_library(each.argval) for each in dis.get_instructions(code)):
         raise Changeable
+    if any(name.startswith("rand") for name in code.co_names):  # The libraries' generators are not immutable.
+        raise Changeable
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _global_names(constant))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
@@ -52,7 +54,8 @@ def identity_of(value: Any, nesting: int = 0) -> Any:
     if kind is functools.partial:
         return kind, identity_of((value.func, value.args, tuple(value.keywords.items())), nesting + 1)
     if kind is ModuleType or isinstance(value, type | BuiltinFunctionType):
-        if _is_library(value.__name__ if kind is ModuleType else value.__module__):
+        home = value.__name__ if kind is ModuleType else value.__module__
+        if _is_library(home) and ".random" not in home:
             return value
     elif (kind.__module__, kind.__name__) == ("torch", "dtype"):
         return value
@@ -67,4 +70,5 @@ def _of_function(function: FunctionType, nesting: int) -> Hashable:
     seen += [function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
     if not _is_library(function.__globals__.get("__name__")):
         seen += [function.__globals__.get(name) for name in _global_names(function.__code__)]
+        seen += function.__dict__.values()  # Its attributes, which it or its caller may read.
     return function.__code__, *(identity_of(each, nesting) for each in seen)
