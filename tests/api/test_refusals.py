@@ -63,6 +63,7 @@ REFUSED = [
     ({"activaton": "relu"}, "did you mean 'activation'"),
     ({"offsets": [8]}, "unknown argument 'offsets'"),
     ({"target": "gfx943"}, "did you mean 'gfx942'"),
+    ({"target": "sm_100"}, "runs the kernels of sm_80"),
     ({"device": "emulater"}, "did you mean 'emulator'"),
     ({"solution": {"DepthUU": 64}}, "did you mean 'DepthU'"),
     ({"solution": "fast"}, "solution"),
@@ -134,3 +135,8 @@ def test_the_emulator_declines_long_work_but_plans_it():
     plan = gemmsmith.plan(a, a, **EMULATED)
     with pytest.raises(gemmsmith.Error, match="device='emulator'"):
         plan(a, a)
+
+
+def test_libraries_in_a_list_are_refused():
+    with pytest.raises(gemmsmith.Error, match="each path as an argument"):
+        gemmsmith.use_library(["tuned.json"])

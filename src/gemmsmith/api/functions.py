@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from gemmsmith.api.dispatch.keys import Routines
 from gemmsmith.api.operators import as_operator, is_watched
 from gemmsmith.api.options import GroupedOptions, Options
+from gemmsmith.errors import InvalidInput
 from gemmsmith.runtime.prepared import activate_libraries
 from gemmsmith.runtime.tuned import Tuned
 
@@ -47,6 +48,8 @@ def einsum(
 
 def use_library(*paths: str | os.PathLike[str]) -> None:
     """Select from these tuned libraries or built folders from now on; with none, from the cost model alone."""
+    if strays := [each for each in paths if not isinstance(each, str | os.PathLike)]:
+        raise InvalidInput(f"use_library takes each path as an argument, not a {type(strays[0]).__name__}")
     activate_libraries(Tuned(map(Path, paths)))
     ROUTINES.clear()
 
