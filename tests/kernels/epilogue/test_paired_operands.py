@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.epilogues import apart
 
 import gemmsmith
 from gemmsmith.errors import Unsupported
@@ -57,6 +58,22 @@ def test_a_block_of_scales_that_lies_across_the_halves_is_refused():
     x, w = operand(5, 128, "e4m3_1x128")[0], operand(192, 128, "e4m3_128x128")[0]
     with pytest.raises(Unsupported, match="96 apart cannot be paired"):
         gemmsmith.matmul(x, w.T, epilogue=difference, target="sm_90a", device="emulator")
+
+
+@pytest.mark.parametrize("run", [2, 4])
+def test_close_pairs_leave_by_bulk_stores_only_if_lanes_trade_within_a_box(run):
+    x, w = (np.random.default_rng(rows).integers(-3, 4, (rows, 16)).astype("f2") for rows in (100, 32))
+
+    def is_right(**fixed):
+        solution = {"tile_n": 32, "workers_m": 1, "swap": False, "cluster_m": 1, "cluster_n": 1, **fixed}
+        options = {"target": "sm_90a", "device": "emulator", "solution": solution}
+        found = gemmsmith.matmul(x, w.T, epilogue=lambda acc: np.subtract(*apart(acc, run)), **options)
+        return (found == np.subtract(*apart(x @ w.T, run))).all()
+
+    assert is_right(tile_m=64, store="bulk")
+    assert is_right(tile_m=128, ping_pong=True, persistent=True)
+    with pytest.raises(Unsupported, match="lanes trade the sums of different instruction tiles"):
+        is_right(tile_m=128, store="bulk")
 
 
 def launched(problem, **fixed):

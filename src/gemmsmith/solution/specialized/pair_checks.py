@@ -2,6 +2,7 @@
 
 from gemmsmith.solution.refusals import Refusal, Refusals, not_a_multiple
 from gemmsmith.solution.specialized.geometry import SpecializedGeometry
+from gemmsmith.solution.specialized.stores import STORE_ROWS
 
 SWIZZLED_LINES = 8
 
@@ -11,6 +12,12 @@ def pair_refusals(g: SpecializedGeometry) -> Refusals:
     if boxes.halves > 1:
         least = SWIZZLED_LINES if boxes.axes[1] == "k" else boxes.line_length
         yield from not_a_multiple("tile_n", solution.tile_n, 2 * least, "a box for each half")
+    if g.bulk_outputs and g.pairing and g.pairing.traded.step >= STORE_ROWS:
+        yield Refusal(
+            f"to pair columns that lie {g.pair_step} apart, lanes trade the sums of different instruction tiles, "
+            "which no box of store=bulk holds; use store=remap, or one instruction tile for each worker",
+            ["store", "instruction"],
+        )
     for name in g.bulk_outputs:
         if solution.swap and (program.pairs or program.columns_of(name).pairs):
             yield Refusal("store=bulk needs pairs of columns to lie along its boxes; use store=direct", ["store"])

@@ -107,7 +107,10 @@ class StoreGeometry(Tiling):
 
     @property
     def widest_box_words(self) -> int:
-        """A thread's share of a box, once it is rounded. A register holds at most two results."""
+        """A thread's share of a box, once it is rounded, if neighbouring 16-bit results share a register.
+
+        Selection needs this before any kernel is built. The kernel counts its own boxes, and may then hold fewer.
+        """
         outputs = self.kernel_type.outputs
         bits = max(self.place_bits(name) * max(1, 16 // outputs[name].dtype.bits) for name in self.bulk_outputs)
         return STORE_ROWS * self.store_columns * bits // 32 // self.target.lanes
@@ -179,7 +182,7 @@ class StoreGeometry(Tiling):
 
     @property
     def result_words(self) -> int:
-        """The registers that a thread's rounded results would take, for all bulk stores."""
+        """The registers that a thread's rounded results would take, for all bulk stores, on the same estimate."""
         outputs, program = self.kernel_type.outputs, self.kernel_type.epilogue.program
         bits = sum(program.columns_of(name).parts * max(outputs[name].dtype.bits, 16) for name in self.bulk_outputs)
         return self.places.registers * bits // 32
