@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support.epilogues import apart
+from support.epilogues import apart, together
 
 import gemmsmith
 from gemmsmith.errors import Unsupported
@@ -74,6 +74,20 @@ def test_close_pairs_leave_by_bulk_stores_only_if_lanes_trade_within_a_box(run):
     assert is_right(tile_m=128, ping_pong=True, persistent=True)
     with pytest.raises(Unsupported, match="lanes trade the sums of different instruction tiles"):
         is_right(tile_m=128, store="bulk")
+
+
+def test_a_result_in_runs_of_four_words_leaves_by_bulk_stores_only_if_lanes_hold_such_runs():
+    x, w = (np.random.default_rng(rows).integers(-3, 4, (rows, 16)).astype("f2") for rows in (100, 32))
+
+    def is_right(function, store):
+        solution = {"tile_m": 64, "tile_n": 32, "swap": False, "cluster_m": 1, "cluster_n": 1, "store": store}
+        options = {"out_dtype": "f32", "target": "sm_90a", "device": "emulator", "solution": solution}
+        return (gemmsmith.matmul(x, w.T, epilogue=function, **options) == function(x @ w.T)).all()
+
+    assert is_right(lambda acc: together(*apart(acc, 4)[::-1], 4), "bulk")
+    assert is_right(lambda acc: together(acc, -acc, 4), "remap")
+    with pytest.raises(Unsupported, match="a result lies in runs of 4; use store=remap"):
+        is_right(lambda acc: together(acc, -acc, 4), "bulk")
 
 
 def launched(problem, **fixed):

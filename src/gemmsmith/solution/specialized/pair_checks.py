@@ -5,6 +5,7 @@ from gemmsmith.solution.specialized.geometry import SpecializedGeometry
 from gemmsmith.solution.specialized.stores import STORE_ROWS
 
 SWIZZLED_LINES = 8
+LANE_COLUMNS = 8  # Four lanes hold two neighbouring sums each.
 
 
 def pair_refusals(g: SpecializedGeometry) -> Refusals:
@@ -23,3 +24,11 @@ def pair_refusals(g: SpecializedGeometry) -> Refusals:
             yield Refusal("store=bulk needs pairs of columns to lie along its boxes; use store=direct", ["store"])
         if g.box_columns[-1] * g.place_bits(name) < 128:
             yield Refusal(f"store=bulk needs rows of at least 16 bytes of {name}; use store=direct", ["store"])
+    # Columns that are paired within the lanes' own leave half as many places.
+    lane_places = LANE_COLUMNS // 2 if 0 < g.pair_step < LANE_COLUMNS else LANE_COLUMNS
+    if g.bulk_outputs and g.box_columns[-1] < lane_places:
+        yield Refusal(
+            f"store=bulk needs boxes of the {lane_places} columns that neighbouring lanes hold, "
+            f"but a result lies in runs of {g.box_columns[-1]}; use store=remap",
+            ["store"],
+        )
