@@ -80,7 +80,7 @@ def test_a_result_in_runs_of_four_words_leaves_by_bulk_stores_only_if_lanes_hold
     x, w = (np.random.default_rng(rows).integers(-3, 4, (rows, 16)).astype("f2") for rows in (100, 32))
 
     def is_right(function, store):
-        solution = {"tile_m": 64, "tile_n": 32, "swap": False, "cluster_m": 1, "cluster_n": 1, "store": store}
+        solution = {"tile_m": 64, "tile_n": 32, "workers_m": 1, "swap": False, "cluster_n": 1, "store": store}
         options = {"out_dtype": "f32", "target": "sm_90a", "device": "emulator", "solution": solution}
         return (gemmsmith.matmul(x, w.T, epilogue=function, **options) == function(x @ w.T)).all()
 
