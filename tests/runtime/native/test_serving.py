@@ -244,6 +244,18 @@ def test_one_launcher_serves_several_products_on_the_gpu(cuda_compiler, cuda_dri
 
 
 @pytest.mark.gpu
+def test_the_launcher_serves_tiles_of_varying_height_on_the_gpu(cuda_compiler, cuda_driver, tmp_path):
+    tiles = ["loop=copy_engine", "tile_m=256", "tile_n=128", "tile_rows=208", "swap=true"]
+    device, flags = open_device(None, "cuda"), ProblemFlags(m=700, n=512, k=256, settings=tiles)
+    if device.target.name != "sm_90a":
+        pytest.skip("needs Hopper")
+    entries = entries_for([flags], device)
+    launcher = Launcher(entries, device, tmp_path, lambda *given: cuda_compiler("cc", *given, cuda_driver))
+    for m in (2, 207, 209, 700, 1301):
+        assert launcher.mistakes(replace(flags, m=m, settings=None)) == [], m
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_tuned", [False, True])
 def test_the_example_is_right_for_every_m_on_the_gpu(is_tuned, cuda_compiler, cuda_driver, tmp_path, capsys):
     if is_tuned:
