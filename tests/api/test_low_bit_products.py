@@ -163,6 +163,15 @@ def test_mx_on_both_sides_reaches_wgmma(device):
 
 
 @on("sm_90a", gpu=("sm_90a",))
+def test_one_rows_mx_scales_do_not_choose_the_kernel_of_a_batch_invariant_product(device):
+    x, w = (gemmsmith.quantize(uneven_matrix(rows, 160, seed=rows), "mxfp8") for rows in (24, 40))
+    options = {"out_dtype": "f32", "batch_invariant": True, **where(device)}
+    assert_is_product(gemmsmith.matmul(x, w.T, **options), gemmsmith.dequantize(x), gemmsmith.dequantize(w).T)
+    with pytest.raises(Unsupported, match="not batch-invariant"):
+        gemmsmith.matmul(x, w.T, solution={"loop": "copy_engine"}, **options)
+
+
+@on("sm_90a", gpu=("sm_90a",))
 def test_mx_scales_beyond_the_range_of_bf16_take_the_fallback_and_read_c_once(device):
     x, w = (gemmsmith.quantize(uneven_matrix(rows, 160, seed=rows), "mxfp8") for rows in (24, 40))
     product = gemmsmith.dequantize(x).astype(np.float64) @ gemmsmith.dequantize(w).T

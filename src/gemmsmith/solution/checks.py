@@ -59,6 +59,10 @@ def fallback_of(g: Tiling) -> Geometry | None:
     """Return the kernel that stands by for MX scales which take the elements out of bf16's range, if `g` needs one."""
     if g.multiplied_as is g.problem_type or not may_leave_bf16(g.problem_type):
         return None
+    varies_with_rows = g.problem_type.scales("a") or g.problem_type.batching not in ("single", "ragged_m")
+    if g.problem_type.batch_invariant and varies_with_rows:
+        text = "one row's MX scales could send all rows to another kernel, which is not batch-invariant"
+        raise Refused(Refusal(f"{text}; use loop=cooperative", ["loop"]))
     for side in g.decodes:
         text = f"the range of {side.upper()} is checked only where it is decoded once; use pack_{side}=True"
         raise Refused(Refusal(text, [f"pack_{side}", "loop"]))

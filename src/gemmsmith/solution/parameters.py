@@ -105,7 +105,7 @@ class Solution:
     # The copy-engine loop.
     cluster_m: CopyEngine[int] = _number(1, 1, 16)  # Work-groups that share their loads by multicast.
     cluster_n: CopyEngine[int] = _number(1, 1, 16)
-    evict_first: Specialized[Evicted] = ""  # What is used once, and should not push others out of L2.
+    evict_first: Specialized[Evicted] = ""  # What TMA moves once, and should not push others out of L2.
     warm_chunks: Specialized[int] = _number(0, 0, 64)  # Chunks drawn into L2 while the previous kernel runs.
     tile_rows: Warpgroups[int] = _number(0, 0, 256)  # At most this many of tile_m's rows are used, chosen at run time.
 
