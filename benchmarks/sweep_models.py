@@ -115,6 +115,21 @@ def compiled_step(model, inputs, backend=OUR_PASS):
     return step(model, inputs)
 
 
+def swapped_mistakes(stock, inputs, expected):
+    """A model that magnifies rounding so much that stock PyTorch misses its own float64 step is judged in float64."""
+    if not (found := mistakes(swapped_step(copy.deepcopy(stock), inputs), expected)):
+        return found
+    inputs = {name: each.double() if each.is_floating_point() else each for name, each in inputs.items()}
+    exact = step(copy.deepcopy(stock.double()), inputs)
+    return mistakes(swapped_step(stock, inputs), exact) if mistakes(expected, exact) else found
+
+
+def compiled_mistakes(stock, inputs, expected):
+    """A model that computes something else while it is traced is judged by what Dynamo alone makes of it."""
+    actual = compiled_step(copy.deepcopy(stock), inputs)
+    return mistakes(actual, expected) and mistakes(actual, compiled_step(stock, inputs, "eager"))
+
+
 def verdict(architecture, options):
     """Return "right", "wrong" or "passed over", and the reason."""
     warnings.simplefilter("ignore")
@@ -129,10 +144,7 @@ def verdict(architecture, options):
     except Exception as failure:
         return "passed over", repr(failure)[:100]
     try:
-        actual = (compiled_step if options.compiled else swapped_step)(copy.deepcopy(stock), inputs)
-        if options.compiled and mistakes(actual, expected):  # Some models compute something else while they are traced.
-            expected = compiled_step(stock, inputs, "eager")
-        found = mistakes(actual, expected)
+        found = (compiled_mistakes if options.compiled else swapped_mistakes)(stock, inputs, expected)
     except Exception:
         found = [traceback.format_exc(limit=-4)]
     return "wrong" if found else "right", "; ".join(found[:3])
